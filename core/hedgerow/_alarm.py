@@ -1,0 +1,46 @@
+"""Cancel the current asyncio task at an instant that may move."""
+
+import asyncio
+from collections.abc import Callable
+from types import TracebackType
+
+from hedgerow import _clock
+from hedgerow._errors import DeadlineExceeded
+
+
+class Alarm:
+    """Like `asyncio.timeout`, but it asks `instant()` again before it rings, since deadlines can lapse."""
+
+    __slots__ = ("_instant", "_task", "_cancelling", "_timer", "rang")
+
+    def __init__(self, instant: Callable[[], float]) -> None:
+        self._instant = instant
+        self._timer: asyncio.TimerHandle | None = None
+        self.rang = False
+
+    def __enter__(self) -> "Alarm":
+        left = self._instant() - _clock.now()
+        if left < _clock.NEVER:
+            task = asyncio.current_task()
+            assert task is not None
+            self._task = task
+            self._cancelling = task.cancelling()
+            self._timer = task.get_loop().call_later(min(left, _clock.LONGEST), self._check)
+        return self
+
+    def _check(self) -> None:
+        left = self._instant() - _clock.now()
+        if left <= 0:
+            self.rang = True
+            self._task.cancel()
+        elif left < _clock.NEVER:
+            self._timer = self._task.get_loop().call_later(min(left, _clock.LONGEST), self._check)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+            if self.rang and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+                raise DeadlineExceeded("the deadline passed") from error

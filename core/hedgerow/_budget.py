@@ -1,0 +1,73 @@
+"""The accounts that retries and hedges are paid from. Each is shared by all calls to a target."""
+
+import threading
+
+from hedgerow._a6 import Throttle
+from hedgerow._settings import Budget
+from hedgerow._window import Window
+
+
+class BudgetAccount:
+    def __init__(self, target: str, settings: Budget) -> None:
+        self.target = target
+        self._settings = settings
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._window = Window(self._settings.window)
+
+    def succeeded(self, now: float) -> None:
+        with self._lock:
+            self._window.add(now, 1)
+
+    def failed(self) -> None:
+        """A failure only fails to earn."""
+
+    def withdraw(self, now: float, *, hedge: bool) -> bool:
+        with self._lock:
+            allowance = self._allowance(now)
+            # Hedges leave half for retries, which save calls and not only time.
+            if self._window.bad + 1 > (allowance / 2 if hedge else allowance):
+                return False
+            self._window.add(now, bad=1)
+            return True
+
+    def left(self, now: float) -> float:
+        with self._lock:
+            return max(self._allowance(now) - self._window.bad, 0)
+
+    def _allowance(self, now: float) -> float:
+        self._window.add(now)
+        return self._settings.ratio * self._window.surely_good() + self._settings.reserve
+
+
+class ThrottleAccount:
+    """gRFC A6's token counter, kept in thousandths so that sums are exact."""
+
+    def __init__(self, target: str, settings: Throttle) -> None:
+        self.target = target
+        self._full = round(settings.max_tokens * 1000)
+        self._earned = round(settings.token_ratio * 1000)
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._tokens = self._full
+
+    def succeeded(self, now: float) -> None:
+        with self._lock:
+            self._tokens = min(self._tokens + self._earned, self._full)
+
+    def failed(self) -> None:
+        with self._lock:
+            self._tokens = max(self._tokens - 1000, 0)
+
+    def withdraw(self, now: float, *, hedge: bool) -> bool:
+        return self._tokens > self._full / 2
+
+    def left(self, now: float) -> float:
+        return max(self._tokens - self._full / 2, 0) / 1000
+
+
+Account = BudgetAccount | ThrottleAccount

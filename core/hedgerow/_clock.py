@@ -1,0 +1,19 @@
+"""The one source of time. Read these through the module: `hedgerow.testing` replaces them."""
+
+import time
+from collections.abc import Callable
+
+NEVER = float("inf")
+
+# Longer limits overflow timers and wire formats, and no caller can tell the difference.
+LONGEST = 9_999_999.0
+
+
+def real_wait_until(instant: float) -> float:
+    return instant - now()
+
+
+now: Callable[[], float] = time.monotonic
+
+# The real seconds to sleep for a wait between attempts that ends at the given instant.
+wait_until: Callable[[float], float] = real_wait_until

@@ -1,0 +1,1 @@
+"""Idempotency keys on the server: one protocol, and the stores behind it."""

@@ -1,0 +1,130 @@
+"""How an attempt or a call ended, in terms that no protocol owns."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+# An HTTP status number, or the name of a gRPC code.
+Status = int | str
+
+# In the order of their numbers.
+GRPC_CODES = (
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+)
+
+RETRIED_BY_DEFAULT: frozenset[Status] = frozenset({"UNAVAILABLE", 408, 429, 502, 503, 504})
+SERVER_FAULTS: frozenset[Status] = frozenset({"UNAVAILABLE", "INTERNAL", "UNKNOWN", *range(500, 1000)})
+OUT_OF_TIME: frozenset[Status] = frozenset({"DEADLINE_EXCEEDED", 504})
+RATE_LIMITED: frozenset[Status] = frozenset({"RESOURCE_EXHAUSTED", 429})
+UNAVAILABLE: frozenset[Status] = frozenset({"UNAVAILABLE", 502, 503})
+STILL_RUNNING: frozenset[Status] = frozenset({"ABORTED", 409})
+
+Result = Literal[
+    "ok",
+    "status",  # the server answered with an error status
+    "lost",  # the connection failed
+    "raised",  # a protected function raised an error that its user calls transient
+    "relayed",  # a protected function failed because a call inside it gave up on its dependency
+    "timeout",  # no answer came in time
+    "local",  # the caller's own mistake, or any error that says nothing about the dependency
+    "cancelled",
+]
+
+StopReason = Literal[
+    "ok",
+    "not_retryable",
+    "unsafe",
+    "attempts",
+    "deadline",
+    "budget",
+    "breaker",
+    "server_stop",
+    "upstream_retry",
+    "committed",
+    "cancelled",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What an adapter tells the engine about one attempt."""
+
+    result: Result
+    status: Status | None = None
+    wait: float | None = None
+    stop: bool = False
+    unprocessed: bool = False  # the server says that it refused the request before any work
+    unsent: bool = False  # no connection was made, so no byte of the request left
+
+    @property
+    def server_fault(self) -> bool:
+        return self.result in ("lost", "raised") or (self.result == "status" and self.status in SERVER_FAULTS)
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.result == "timeout" or self.status in OUT_OF_TIME
+
+
+OK = Outcome("ok")
+TIMEOUT = Outcome("timeout")
+LOCAL = Outcome("local")
+CANCELLED = Outcome("cancelled")
+
+# What a server answers in place of an uncaught error: 504 or DEADLINE_EXCEEDED, 503 or UNAVAILABLE.
+Trouble = Literal["deadline", "unavailable"]
+
+
+class GiveUp(NamedTuple):
+    """What a failed call leaves behind for the handler that made it."""
+
+    reason: StopReason
+    trouble: Trouble | None = None
+    wait: float | None = None
+    stop: bool = False
+
+
+_MARK = "_hedgerow_give_up"
+
+
+def mark(error_or_response: object, give_up: GiveUp) -> None:
+    vars(error_or_response)[_MARK] = give_up
+
+
+def marked(error: BaseException) -> GiveUp | None:
+    """The give-up that `error` itself stands for. `raise_for_status()` errors carry it on their response."""
+    for carrier in (error, vars(error).get("response")):
+        give_up = getattr(carrier, _MARK, None)
+        if isinstance(give_up, GiveUp):
+            return give_up
+    return None
+
+
+def give_up_behind(error: BaseException | None) -> GiveUp | None:
+    """The nearest give-up among `error`, its causes and the members of its groups."""
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop()
+        if error is None or id(error) in seen:
+            continue
+        seen.add(id(error))
+        if give_up := marked(error):
+            return give_up
+        pending.append(error.__cause__ or error.__context__)
+        if isinstance(error, BaseExceptionGroup):
+            pending.extend(error.exceptions)
+    return None

@@ -1,0 +1,62 @@
+"""The state that calls share within a process: budgets, breakers, latencies and replica rotations."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
+
+# Entries kept for clients that no longer exist, so that a client built for each request finds them again.
+KEPT_ENTRIES = 4096
+
+
+class Resettable(Protocol):
+    def reset(self) -> None: ...
+
+
+State = TypeVar("State", bound=Resettable)
+
+_lock = threading.Lock()
+_live: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_recent: OrderedDict[Hashable, object] = OrderedDict()
+
+
+def shared(kind: Callable[..., State], *arguments: Hashable, scope: Hashable = None) -> State:
+    """The one `kind(*arguments)` of this process and `scope`."""
+    key = (kind, arguments, scope)
+    with _lock:
+        state: State | None = _live.get(key)
+        if state is None:
+            state = _live[key] = kind(*arguments)
+        _recent[key] = state
+        _recent.move_to_end(key)
+        if len(_recent) > KEPT_ENTRIES:
+            _recent.popitem(last=False)
+        return state
+
+
+def everything() -> list[Resettable]:
+    with _lock:
+        return list(_live.values())
+
+
+def reset() -> None:
+    """In place, because live clients hold on to their entries."""
+    for state in everything():
+        state.reset()
+
+
+def _after_fork() -> None:
+    # Any lock may have been held by a thread that the child does not have.
+    global _lock
+    _lock = threading.Lock()
+    reset()
+
+
+def on_fork(callback: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
+on_fork(_after_fork)

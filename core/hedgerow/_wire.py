@@ -1,0 +1,122 @@
+"""The headers that Hedgerow sends and reads. No value from a peer can raise an error here.
+
+`Headers` have lower-case names, and repeated values joined by commas.
+"""
+
+import calendar
+import email.utils
+import math
+import re
+import time
+from collections.abc import Mapping
+
+Headers = Mapping[str, str]
+
+TIMEOUT = "x-request-timeout-ms"
+PREVIOUS_ATTEMPTS = "x-previous-attempts"
+UNPROCESSED = "x-request-unprocessed"
+PUSHBACK = "grpc-retry-pushback-ms"
+RETRY_AFTER = "retry-after"
+RETRY_AFTER_MS = "retry-after-ms"
+SHOULD_RETRY = "x-should-retry"
+IDEMPOTENCY_KEY = "idempotency-key"
+REPLAYED = "idempotent-replayed"
+
+_GRPC_TIMEOUT = "grpc-timeout"
+_MILLISECOND_TIMEOUTS = (TIMEOUT, "connect-timeout-ms", "x-envoy-expected-rq-timeout-ms")
+_GRPC_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+# Each header that counts attempts, and its value on a first attempt.
+_ATTEMPT_COUNTS = {PREVIOUS_ATTEMPTS: 0, "grpc-previous-rpc-attempts": 0, "x-envoy-attempt-count": 1}
+
+_WHOLE = re.compile(r"[0-9]{1,10}")
+_DECIMAL = re.compile(r"[0-9]+(\.[0-9]+)?")
+_GRPC_DURATION = re.compile(r"[0-9]{1,8}[HMSmun]")
+_TWO_DIGIT_YEAR = re.compile(r"-[A-Za-z]{3}-[0-9]{2} ")
+_INT32_MAX = 2**31 - 1
+LONGEST_HINT = float(_INT32_MAX)
+
+# `Date` has whole seconds and servers cache it, so a smaller difference is no sign of a wrong clock.
+_CLOCK_SKEW = 3.0
+
+
+def _valid(value: str, form: re.Pattern[str]) -> list[str]:
+    return [part for part in map(str.strip, value.split(",")) if form.fullmatch(part)]
+
+
+def read_timeout(headers: Headers) -> float:
+    """The smallest time left that any header gives, or infinity."""
+    seconds = math.inf
+    for name in _MILLISECOND_TIMEOUTS:
+        if name in headers:
+            for part in _valid(headers[name], _DECIMAL):
+                if len(part.partition(".")[0].lstrip("0")) <= 10:
+                    seconds = min(seconds, float(part) / 1000)
+    if _GRPC_TIMEOUT in headers:
+        for part in _valid(headers[_GRPC_TIMEOUT], _GRPC_DURATION):
+            seconds = min(seconds, int(part[:-1]) * _GRPC_UNITS[part[-1]])
+    return seconds
+
+
+def read_previous_attempts(headers: Headers) -> int:
+    count = 0
+    for name, first in _ATTEMPT_COUNTS.items():
+        if name in headers:
+            for part in _valid(headers[name], _WHOLE):
+                count = max(count, min(int(part) - first, 1_000_000))
+    return count
+
+
+def says(headers: Headers, name: str, word: str) -> bool:
+    return name in headers and word in map(str.strip, headers[name].lower().split(","))
+
+
+def read_pushback(value: str) -> float | None:
+    """The wait in a `grpc-retry-pushback-ms` value. None means stop: it is negative or unparseable."""
+    return int(value) / 1000 if _WHOLE.fullmatch(value) and int(value) <= _INT32_MAX else None
+
+
+def read_retry_after(headers: Headers) -> float | None:
+    for name, unit in ((RETRY_AFTER_MS, 0.001), (RETRY_AFTER, 1.0)):
+        value = headers.get(name, "")
+        if (parts := _valid(value, _DECIMAL)) and len(parts) == value.count(",") + 1:
+            return min(max(map(float, parts)) * unit, LONGEST_HINT)
+    now = time.time()
+    until = _read_date(headers.get(RETRY_AFTER, ""), now)
+    if until is None:
+        return None
+    sent = _read_date(headers.get("date", ""), now)
+    if sent is not None and abs(sent - now) > _CLOCK_SKEW:
+        now = sent
+    return min(until - now, LONGEST_HINT) if until > now else None
+
+
+def _read_date(value: str, now: float) -> float | None:
+    try:
+        fields = email.utils.parsedate_tz(value)
+        if fields is None:
+            return None
+        year = fields[0]
+        if _TWO_DIGIT_YEAR.search(value):
+            latest = time.gmtime(now).tm_year + 50
+            year = latest - (latest - year) % 100
+        return float(calendar.timegm((year, *fields[1:6])) - (fields[9] or 0))
+    except (ValueError, OverflowError, IndexError):
+        return None
+
+
+def _milliseconds_up(seconds: float) -> int:
+    return math.ceil(round(seconds * 1000, 6))
+
+
+def http_advice(wait: float | None, stop: bool) -> list[tuple[str, str]]:
+    if stop:
+        return [(SHOULD_RETRY, "false")]
+    if wait is None:
+        return []
+    return [(RETRY_AFTER, str(math.ceil(wait))), (RETRY_AFTER_MS, str(_milliseconds_up(wait)))]
+
+
+def grpc_advice(wait: float | None, stop: bool) -> list[tuple[str, str]]:
+    if stop:
+        return [(PUSHBACK, "-1")]
+    return [] if wait is None else [(PUSHBACK, str(min(_milliseconds_up(wait), _INT32_MAX)))]

@@ -1,0 +1,83 @@
+"""Tools for the tests of code that uses Hedgerow. Each acts on the whole process."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hedgerow import _call, _clock
+from hedgerow._call_telemetry import outcome_name
+from hedgerow._outcome import CANCELLED, StopReason
+from hedgerow._settings import check_number
+from hedgerow._shared import reset as _reset
+
+__all__ = ["AttemptRecord", "VirtualClock", "record_attempts", "reset", "virtual_clock"]
+
+
+def reset() -> None:
+    """Forget all budgets, breakers, learned delays and one-time warnings, also of existing clients."""
+    _reset()
+
+
+class VirtualClock:
+    """Runs with real time, and jumps over every wait between attempts. `waits` lists those waits."""
+
+    def __init__(self) -> None:
+        self.waits: list[float] = []
+        self._offset = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() + self._offset
+
+    def advance(self, seconds: float) -> None:
+        """Jump ahead: past a deadline, a budget's window or a breaker's cooldown."""
+        check_number("seconds", seconds)
+        self._offset += seconds
+
+    def _skip_to(self, instant: float) -> float:
+        seconds = max(instant - self.now(), 0.0)
+        self.waits.append(seconds)
+        self._offset += seconds
+        return 0.0
+
+
+@contextlib.contextmanager
+def virtual_clock() -> Iterator[VirtualClock]:
+    """Make waits instant, though they still use up the deadline. Shared state is reset on leaving."""
+    clock, saved = VirtualClock(), (_clock.now, _clock.wait_until)
+    _clock.now, _clock.wait_until = clock.now, clock._skip_to
+    try:
+        yield clock
+    finally:
+        _clock.now, _clock.wait_until = saved
+        reset()  # it holds instants that now lie in the future
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    name: str
+    target: str
+    number: int
+    kind: str
+    outcome: str
+    status: int | str | None
+    stop_reason: StopReason
+    """Why the attempt's call ended."""
+
+
+@contextlib.contextmanager
+def record_attempts() -> Iterator[list[AttemptRecord]]:
+    """Collect the attempts of every call that ends while the block runs."""
+    records: list[AttemptRecord] = []
+
+    def observe(call: _call.Call, reason: StopReason) -> None:
+        for attempt in call.engine.attempts:
+            outcome = attempt.outcome or CANCELLED
+            which = (call.name, call.engine.route.target, attempt.number, attempt.kind)
+            records.append(AttemptRecord(*which, outcome_name(outcome), outcome.status, reason))
+
+    _call.observers.append(observe)
+    try:
+        yield records
+    finally:
+        _call.observers.remove(observe)
