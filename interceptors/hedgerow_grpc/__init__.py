@@ -1,0 +1,11 @@
+"""Hedgerow for grpcio's blocking API. `hedgerow_grpc.aio` has the same for `grpc.aio`."""
+
+from hedgerow._errors import needs_extra
+
+with needs_extra("grpc"):
+    from hedgerow_grpc import aio
+    from hedgerow_grpc._channel import intercept_channel
+    from hedgerow_grpc._client_interceptor import ClientInterceptor
+    from hedgerow_grpc._server import ServerInterceptor
+
+__all__ = ["ClientInterceptor", "ServerInterceptor", "aio", "intercept_channel"]

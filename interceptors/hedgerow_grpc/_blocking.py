@@ -1,0 +1,168 @@
+"""Attempts on a blocking channel."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+
+from hedgerow._engine import Attempt
+from hedgerow._errors import blend
+from hedgerow._outcome import Outcome
+from hedgerow._thread_driver import BlockingCall
+from hedgerow_grpc._call import GrpcCall, Stamped
+from hedgerow_grpc._errors import LocalRpcError
+from hedgerow_grpc._replay import END, HEADERS, Cursor, Replay, StreamingCall
+from hedgerow_grpc._status import SUCCESS
+
+
+class _Metadata(tuple[Any, ...], Stamped):
+    pass
+
+
+class BlockingGrpcCall(GrpcCall, BlockingCall):
+    def stamp(self, metadata: Any) -> Stamped:
+        return _Metadata(metadata)
+
+    def status_as(
+        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
+    ) -> Exception:
+        error: Exception = blend(LocalRpcError, kind)(code, details, like)
+        return error
+
+    def interrupt(self, attempt: Attempt) -> None:
+        # An inner interceptor may have put a plain generator in the call's place.
+        if hasattr(attempt.handle, "cancel"):
+            attempt.handle.cancel()
+
+
+class UnaryCall(BlockingGrpcCall):
+    needs_threads = False
+
+    def send(self, attempt: Attempt) -> Outcome:
+        start = self.endpoint.callables[attempt.replica].with_call
+        attempt.value, attempt.handle = self.invoke(start, attempt, self.request)
+        return SUCCESS
+
+    def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
+        def ended(rpc: Any) -> None:
+            try:
+                attempt.value = rpc.result()
+            except Exception as error:
+                done(self.failed(attempt, error))
+            else:
+                done(SUCCESS)
+
+        attempt.handle = self.invoke(self.endpoint.callables[attempt.replica].future, attempt, self.request)
+        attempt.handle.add_done_callback(ended)
+
+
+class _Feed:
+    """Gives each attempt's thread the caller's messages. The caller's iterator is read once, on demand."""
+
+    def __init__(self, replay: Replay, source: Iterator[Any]) -> None:
+        self.changed = threading.Condition()
+        self._replay = replay
+        self._source = source
+        self._pulling = False
+        self._failure: Exception | None = None
+
+    def messages(self, cursor: Cursor, over: threading.Event) -> Iterator[Any]:
+        while (message := self._next(cursor)) is not END:
+            if message is None:
+                # To end now would tell a call that is still open that the upload is whole.
+                over.wait()
+                return
+            yield message
+
+    def _next(self, cursor: Cursor) -> Any:
+        replay = self._replay
+        with self.changed:
+            while replay.cursor is cursor:
+                if (message := replay.take(cursor)) is not None:
+                    return message
+                if self._failure is not None:
+                    raise self._failure
+                if self._pulling:
+                    self.changed.wait()
+                else:
+                    self._pull()
+        return None
+
+    def _pull(self) -> None:
+        self._pulling = True
+        try:
+            self.changed.release()
+            try:
+                message = next(self._source, END)
+            finally:
+                self.changed.acquire()
+            if message is END:
+                self._replay.complete = True
+            elif message is None:
+                raise TypeError("the request iterator gave None")
+            else:
+                self._replay.add(message)
+        except Exception as error:
+            self._failure = error
+        finally:
+            self._pulling = False
+            self.changed.notify_all()
+
+
+class StreamCall(StreamingCall, BlockingGrpcCall):
+    """Each attempt waits for its first response on a thread, as grpcio has no other way to wait for it."""
+
+    _feed: _Feed | None = None
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.headed: Attempt | None = None  # the latest attempt that got empty headers
+        self._over: dict[int, threading.Event] = {}
+        if self.replay is not None:
+            self._feed = _Feed(self.replay, self.request)
+
+    def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
+        over = self._over[attempt.number] = threading.Event()
+        if self._feed is not None and self.replay is not None:
+            with self._feed.changed:
+                self.request = self._feed.messages(self.replay.begin(), over)
+        super().start(attempt, done)
+
+    def send(self, attempt: Attempt) -> Outcome:
+        streams = self.endpoint.response_streaming
+        start = self.endpoint.callables[attempt.replica]
+        rpc = attempt.handle = self.invoke(start if streams else start.future, attempt, self.request)
+        if attempt.outcome is not None:  # it lost while it was starting
+            self.interrupt(attempt)
+        if isinstance(rpc, grpc.Call) and rpc.initial_metadata():
+            attempt.value = HEADERS
+        else:
+            self.headed = attempt
+            attempt.value = next(attempt.handle, END) if streams else attempt.handle.result()
+        return SUCCESS
+
+    def retire(self) -> None:
+        if self._feed is None:
+            return
+        with self._feed.changed:
+            super().retire()
+            self._feed.changed.notify_all()
+
+    def interrupt(self, attempt: Attempt) -> None:
+        super().interrupt(attempt)
+        if hasattr(attempt.handle, "cancel") and attempt.number in self._over:
+            self._over[attempt.number].set()
+
+    def discard(self, attempt: Attempt) -> None:
+        self.interrupt(attempt)
+        if hasattr(attempt.handle, "close"):
+            attempt.handle.close()
+        self._over[attempt.number].set()
+
+    def close(self) -> None:
+        """The call has ended: let go of the threads that feed it."""
+        self.retire()
+        last = self.engine.last
+        if last is not None and (last.handle is not None or last.error is not None):
+            self._over[last.number].set()

@@ -1,0 +1,141 @@
+"""The part of a gRPC call that is the same for blocking and asyncio channels."""
+
+import abc
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.message import Message
+
+from hedgerow import _clock, _wire
+from hedgerow._call import Call
+from hedgerow._clock import LONGEST, NEVER
+from hedgerow._context import current_scope
+from hedgerow._engine import Attempt
+from hedgerow._errors import CircuitOpen, ConfigError, DeadlineExceeded
+from hedgerow._outcome import CANCELLED, Outcome
+from hedgerow_grpc._client import TWICE, GrpcClient, Method
+from hedgerow_grpc._status import SUCCESS, outcome_of
+
+_REPLACED = (_wire.TIMEOUT, _wire.PREVIOUS_ATTEMPTS)
+
+
+class Stamped:
+    """Marks metadata that has been through Hedgerow, to catch an interceptor put on top of another."""
+
+
+class Endpoint(NamedTuple):
+    """A method of an intercepted channel: how to start it on each replica."""
+
+    client: GrpcClient
+    path: str | bytes
+    callables: Sequence[Any]
+    request_streaming: bool = False
+    response_streaming: bool = False
+    serializer: Callable[[Any], bytes] | None = None
+
+
+def snapshot(request: Any) -> Any:
+    """grpcio serializes a request at once, so callers reuse the object. A later attempt must not see that."""
+    if not isinstance(request, Message):
+        return request
+    copy = type(request)()
+    copy.CopyFrom(request)
+    return copy
+
+
+class GrpcCall(Call):
+    protocol = "grpc"
+    times_itself = True
+
+    def __init__(
+        self, endpoint: Endpoint, request: Any, timeout: float | None, metadata: Any, options: dict[str, Any]
+    ) -> None:
+        """`options` are the remaining keywords of grpcio's call, such as `credentials`."""
+        client, scope = endpoint.client, current_scope.get()
+        stream = endpoint.request_streaming or endpoint.response_streaming
+        if scope.changes:
+            method = Method(client, endpoint.path, stream, scope.changes)
+        else:
+            method = client.method(endpoint.path, stream)
+        now = _clock.now()
+        deadline = min(scope.deadline(), now + method.timeout)
+        if timeout is not None:
+            deadline = min(deadline, now + timeout if timeout > 0 else now)
+        elif deadline == NEVER:
+            deadline = now + method.default_timeout
+        super().__init__(method.name, method.route, client.telemetry, scope, deadline)
+        self.safety_fix = method.safety_fix
+        self.endpoint = endpoint
+        self.method = method
+        self.request = request
+        self.options = options
+        if method.wait_for_ready is not None and options.get("wait_for_ready") is None:
+            options["wait_for_ready"] = method.wait_for_ready
+
+        self._metadata: list[tuple[str, Any]] = []
+        if metadata:
+            if isinstance(metadata, Stamped):
+                raise ConfigError(TWICE)
+            # A handler that forwards its own metadata must not forward these.
+            self._metadata = [(key, value) for key, value in metadata if key not in _REPLACED]
+        if method.route.safety == "keyed" and all(key != _wire.IDEMPOTENCY_KEY for key, _ in self._metadata):
+            self._metadata.append((_wire.IDEMPOTENCY_KEY, str(uuid.uuid4())))
+
+    @abc.abstractmethod
+    def stamp(self, metadata: Any) -> Stamped:
+        """The pairs, as the kind of metadata that the channel takes."""
+
+    @abc.abstractmethod
+    def status_as(
+        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
+    ) -> Exception:
+        """An `RpcError` that is also a `kind`, with the metadata of the error `like`, if any."""
+
+    def invoke(self, start: Callable[..., Any], attempt: Attempt, request: Any) -> Any:
+        seconds = attempt.expires - _clock.now()
+        headers = self.wire_headers(attempt, seconds)
+        metadata: Any = headers.items()
+        if self._metadata:
+            metadata = [*(pair for pair in self._metadata if pair[0] not in headers), *metadata]
+        timeout = None if seconds == NEVER else min(seconds, LONGEST)
+        return start(request, timeout=timeout, metadata=self.stamp(metadata), **self.options)
+
+    def describe(self, attempt: Attempt | None) -> dict[str, Any]:
+        return self.method.attributes[attempt.replica if attempt else 0].copy()
+
+    def own_error(self, kind: type[DeadlineExceeded] | type[CircuitOpen], message: str) -> Exception:
+        code = grpc.StatusCode.UNAVAILABLE if kind is CircuitOpen else grpc.StatusCode.DEADLINE_EXCEEDED
+        return self.status_as(kind, code, message, None)
+
+    def classify(self, attempt: Attempt, error: Exception) -> Outcome:
+        outcome = outcome_of(error)
+        status: Any = error
+        if outcome.out_of_time and attempt.nearly_expired(_clock.now()):
+            attempt.error = self.status_as(DeadlineExceeded, status.code(), status.details(), error)
+            attempt.error.__cause__ = error
+        if self.method.service_config and outcome.result == "status" and status.initial_metadata():
+            self.engine.replayable = False  # under A6, response headers commit even a unary call
+        return outcome
+
+    def time_remaining(self) -> float | None:
+        deadline = self.engine.deadline
+        return None if deadline == NEVER else max(deadline - _clock.now(), 0.0)
+
+    def winner(self) -> Any:
+        """grpcio's own object for the attempt that answered, if one did."""
+        last = self.engine.last
+        return last.handle if last is not None and self.engine.reason == "ok" else None
+
+    def end_stream(self, error: Exception | None, *, cancelled: bool = False) -> Exception | None:
+        """The winner's stream has ended. Give the error for the caller."""
+        last = self.engine.last
+        if cancelled or error is None or last is None:
+            self.settle(CANCELLED if cancelled else SUCCESS)
+            return error
+        last.error = error
+        outcome = self.classify(last, error)
+        error = last.error
+        self.settle(outcome, error)
+        return error

@@ -1,0 +1,115 @@
+"""`intercept_channel` for blocking channels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import grpc
+
+from hedgerow import _thread_driver
+from hedgerow._patterns import Policies
+from hedgerow_grpc._blocking import StreamCall, UnaryCall
+from hedgerow_grpc._call import Endpoint, snapshot
+from hedgerow_grpc._channels import Replicas
+from hedgerow_grpc._client import GrpcClient, GrpcOptions, as_replicas
+from hedgerow_grpc._errors import Finished
+from hedgerow_grpc._rpc import Progress, ResponseStream, Rpc
+
+
+def start_stream(call: StreamCall, live: set[Progress]) -> Rpc:
+    call.prepare()
+    return (ResponseStream if call.endpoint.response_streaming else Rpc)(call, live)
+
+
+class _MultiCallable:
+    def __init__(self, endpoint: Endpoint, live: set[Progress]) -> None:
+        self._endpoint = endpoint
+        self._live = live
+
+    def _call(
+        self,
+        kind: Callable[..., Any],
+        request: Any,
+        timeout: float | None = None,
+        metadata: Any = None,
+        credentials: grpc.CallCredentials | None = None,
+        wait_for_ready: bool | None = None,
+        compression: grpc.Compression | None = None,
+    ) -> Any:
+        options = {"credentials": credentials, "wait_for_ready": wait_for_ready, "compression": compression}
+        return kind(self._endpoint, request, timeout, metadata, options)
+
+
+class _UnaryUnary(_MultiCallable, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        return _thread_driver.run(self._call(UnaryCall, request, *args, **kwargs))
+
+    def with_call(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, grpc.Call]:
+        call = self._call(UnaryCall, request, *args, **kwargs)
+        return _thread_driver.run(call), call.winner() or Finished(grpc.StatusCode.OK)
+
+    def future(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        return Rpc(self._call(UnaryCall, snapshot(request), *args, **kwargs), self._live)
+
+
+class _UnaryStream(_MultiCallable, grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        return start_stream(self._call(StreamCall, request, *args, **kwargs), self._live)
+
+
+class _StreamUnary(_MultiCallable, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.with_call(request_iterator, *args, **kwargs)[0]
+
+    def with_call(self, request_iterator: Any, *args: Any, **kwargs: Any) -> tuple[Any, grpc.Call]:
+        rpc = self.future(request_iterator, *args, **kwargs)
+        try:
+            return rpc.result(), rpc
+        finally:
+            rpc.cancel()
+
+    def future(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        return start_stream(self._call(StreamCall, request_iterator, *args, **kwargs), self._live)
+
+
+class _StreamStream(_MultiCallable, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        return start_stream(self._call(StreamCall, request_iterator, *args, **kwargs), self._live)
+
+
+class _Channel(Replicas, grpc.Channel):
+    multi_callables = (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)
+
+    def subscribe(
+        self, callback: Callable[[grpc.ChannelConnectivity], None], try_to_connect: bool = False
+    ) -> None:
+        """The callback hears of every replica's changes, so `channel_ready_future` waits for any one."""
+        for channel in self.channels:
+            channel.subscribe(callback, try_to_connect=try_to_connect)
+
+    def unsubscribe(self, callback: Callable[[grpc.ChannelConnectivity], None]) -> None:
+        for channel in self.channels:
+            channel.unsubscribe(callback)
+
+    def close(self) -> None:
+        for progress in self.live.copy():
+            progress.cancel("Channel closed!", by_caller=False)
+        for channel in self.channels:
+            channel.close()
+
+    def __enter__(self) -> "_Channel":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def intercept_channel(
+    channel: grpc.Channel | Sequence[grpc.Channel], policy: Policies = None, **options: Unpack[GrpcOptions]
+) -> grpc.Channel:
+    """Apply a policy to every call on a channel, or on a list with one channel for each replica.
+
+    `target` names the dependency, and `replay_limit` is how many bytes of a request stream are kept for a
+    retry. Closing the result closes the channels.
+    """
+    replicas = as_replicas(channel, grpc.Channel)
+    return _Channel(GrpcClient(policy, replicas, blocking=True, **options), replicas)

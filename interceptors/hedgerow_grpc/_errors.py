@@ -1,0 +1,69 @@
+"""Statuses that arise on this side of a blocking call, with the interface that grpcio gives its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+
+class Finished(grpc.Call):
+    def __init__(self, code: grpc.StatusCode, details: str = "", like: Any = None) -> None:
+        self._code = code
+        self._details = details
+        self._initial = tuple(like.initial_metadata() or ()) if like else ()
+        self._trailing = tuple(like.trailing_metadata() or ()) if like else ()
+
+    def code(self) -> grpc.StatusCode:
+        return self._code
+
+    def details(self) -> str:
+        return self._details
+
+    def initial_metadata(self) -> Any:
+        return self._initial
+
+    def trailing_metadata(self) -> Any:
+        return self._trailing
+
+    def debug_error_string(self) -> str:
+        return ""
+
+    def is_active(self) -> bool:
+        return False
+
+    def time_remaining(self) -> Any:
+        return None
+
+    def cancel(self) -> bool:
+        return False
+
+    def add_callback(self, callback: Callable[[], None]) -> bool:
+        return False
+
+
+class LocalRpcError(Finished, grpc.RpcError, grpc.Future):  # type: ignore[type-arg]
+    """A future too, because the `continuation` of an outer interceptor returns errors as futures."""
+
+    def __str__(self) -> str:
+        return f"{self._code.name}: {self._details}"
+
+    def cancelled(self) -> bool:
+        return False
+
+    def running(self) -> bool:
+        return False
+
+    def done(self) -> bool:
+        return True
+
+    def result(self, timeout: float | None = None) -> Any:
+        raise self
+
+    def exception(self, timeout: float | None = None) -> Exception:
+        return self
+
+    def traceback(self, timeout: float | None = None) -> Any:
+        return self.__traceback__
+
+    def add_done_callback(self, fn: Callable[[Any], None]) -> None:
+        fn(self)

@@ -1,0 +1,68 @@
+"""From a gRPC status to a neutral outcome."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import grpc
+from google.protobuf import duration_pb2, empty_pb2, message, unknown_fields
+
+from hedgerow import _wire
+from hedgerow._outcome import LOCAL, Outcome
+
+Pairs = Iterable[tuple[str, str | bytes]]
+
+SUCCESS = Outcome("ok", "OK")
+
+_STATUS_DETAILS = "grpc-status-details-bin"
+_RETRY_INFO = b"/google.rpc.RetryInfo"
+# grpcio reports these mistakes of the caller's as if a server had failed.
+_CALLERS_MISTAKES = ("Invalid metadata", "Exception serializing request!", "Exception iterating requests!")
+
+
+def as_headers(metadata: Pairs | None) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for key, value in metadata or ():
+        if isinstance(value, str):
+            headers[key] = f"{headers[key]},{value}" if key in headers else value
+    return headers
+
+
+def outcome_of(error: Exception) -> Outcome:
+    status: Any = error
+    if not isinstance(error, grpc.RpcError) or not hasattr(error, "trailing_metadata"):
+        return LOCAL
+    if status.details() in _CALLERS_MISTAKES and not status.debug_error_string():
+        return LOCAL
+    trailers = tuple(status.trailing_metadata() or ())
+    headers = as_headers(trailers)
+    wait, stop = _retry_info(trailers), False
+    if _wire.PUSHBACK in headers:
+        pushback = _wire.read_pushback(headers[_wire.PUSHBACK])
+        wait, stop = (None, True) if pushback is None else (max(pushback, wait or 0.0), False)
+    unprocessed = _wire.says(headers, _wire.UNPROCESSED, "true")
+    return Outcome("status", status.code().name, wait, stop, unprocessed)
+
+
+def _fields(encoded: bytes, number: int) -> Iterator[bytes]:
+    """Reads `google.rpc` messages by field number, which spares users a package for one field."""
+    fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
+    for field in fields:
+        if field.field_number == number and isinstance(field.data, bytes):
+            yield field.data
+
+
+def _retry_info(trailers: Pairs) -> float | None:
+    statuses = (value for key, value in trailers if key == _STATUS_DETAILS and isinstance(value, bytes))
+    try:
+        delays = [
+            duration_pb2.Duration.FromString(delay)
+            for status in statuses
+            for detail in _fields(status, 3)
+            if any(type_url.endswith(_RETRY_INFO) for type_url in _fields(detail, 1))
+            for retry_info in _fields(detail, 2)
+            for delay in _fields(retry_info, 1)
+        ]
+    except message.DecodeError:
+        return None
+    seconds = max((delay.seconds + delay.nanos / 1e9 for delay in delays), default=-1.0)
+    return min(seconds, _wire.LONGEST_HINT) if seconds >= 0 else None

@@ -1,0 +1,128 @@
+"""Attempts on an asyncio channel."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from hedgerow._async_driver import AsyncCall
+from hedgerow._engine import Attempt
+from hedgerow._errors import blend
+from hedgerow._outcome import Outcome
+from hedgerow_grpc._call import GrpcCall, Stamped
+from hedgerow_grpc._replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamingCall
+from hedgerow_grpc._status import SUCCESS
+
+_MASKED = "Internal error from Core"
+
+
+class _Metadata(grpc.aio.Metadata, Stamped):
+    pass
+
+
+class AsyncGrpcCall(GrpcCall, AsyncCall):
+    def stamp(self, metadata: Any) -> Stamped:
+        return _Metadata(*metadata)
+
+    def status_as(
+        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
+    ) -> Exception:
+        initial = like.initial_metadata() if like else grpc.aio.Metadata()
+        trailing = like.trailing_metadata() if like else grpc.aio.Metadata()
+        debug = like.debug_error_string() if like else ""
+        error: Exception = blend(grpc.aio.AioRpcError, kind)(code, initial, trailing, details, debug)
+        return error
+
+    async def open(self, attempt: Attempt, request: Any) -> Any:
+        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, request)
+        # An interceptor's continuation is a coroutine that gives the call.
+        attempt.handle = await rpc if asyncio.iscoroutine(rpc) else rpc
+        return attempt.handle
+
+
+class UnaryCall(AsyncGrpcCall):
+    async def send(self, attempt: Attempt) -> Outcome:
+        rpc = await self.open(attempt, self.request)
+        try:
+            attempt.value = await rpc
+        except BaseException:
+            rpc.cancel()
+            raise
+        return SUCCESS
+
+
+async def status_of(rpc: Any) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(
+        await rpc.code(),
+        await rpc.initial_metadata(),
+        await rpc.trailing_metadata(),
+        await rpc.details(),
+        await rpc.debug_error_string(),
+    )
+
+
+class StreamCall(StreamingCall, AsyncGrpcCall):
+    def prepare(self) -> None:
+        super().prepare()
+        self.responses: AsyncIterator[Any] | None = None
+        self.headed: Attempt | None = None  # the latest attempt that got empty headers
+        self.written = 0  # messages that some attempt has sent
+        self.closed = False
+        self._changed = asyncio.Event()
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not (self.closed or condition()):
+            await self._changed.wait()
+
+    async def _messages(self, replay: Replay, cursor: Cursor) -> AsyncIterator[Any]:
+        """Ends early only once its attempt is over, as ending tells the server that the upload is whole."""
+        while replay.cursor is cursor and (message := replay.take(cursor)) is not END:
+            if message is None:
+                await self._changed.wait()
+            else:
+                yield message
+                self.written = max(self.written, cursor.position)
+                self.notify()
+
+    async def send(self, attempt: Attempt) -> Outcome:
+        replay = self.replay
+        rpc = await self.open(attempt, self._messages(replay, replay.begin()) if replay else self.request)
+        self.notify()
+        try:
+            if self.endpoint.response_streaming:
+                self.responses = aiter(rpc)
+            if await rpc.initial_metadata():
+                attempt.value = HEADERS
+            else:
+                self.headed = attempt
+                self.notify()
+                attempt.value = await (rpc if self.responses is None else anext(self.responses, END))
+        except grpc.aio.AioRpcError as error:
+            if error.details() == _MASKED:
+                raise await self.unmasked(rpc) from None
+            raise
+        except BaseException:
+            rpc.cancel()
+            raise
+        return SUCCESS
+
+    async def unmasked(self, rpc: Any) -> grpc.aio.AioRpcError:
+        """When a write meets an ended call, grpcio reports its own error until the real status arrives."""
+        for _ in range(int(STATUS_LAG / 0.002)):
+            if await rpc.details() != _MASKED:
+                break
+            await asyncio.sleep(0.002)
+        return await status_of(rpc)
+
+    def retire(self) -> None:
+        super().retire()
+        self.notify()
+
+    async def discard(self, attempt: Attempt) -> None:
+        if attempt.handle is not None:
+            attempt.handle.cancel()

@@ -1,0 +1,153 @@
+"""The part of an HTTP call that is the same for every client library. Each redirect hop is one call."""
+
+import contextvars
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from hedgerow import _clock, _wire
+from hedgerow._call import DEFAULT_TIMEOUT, Call
+from hedgerow._clock import LONGEST, NEVER
+from hedgerow._context import current_scope
+from hedgerow._engine import Attempt
+from hedgerow._errors import DeadlineExceeded
+from hedgerow._outcome import CANCELLED, TIMEOUT, Outcome
+from hedgerow._timers import from_finalizer
+from hedgerow_http._client import HttpClient, Origin
+from hedgerow_http._methods import method_attributes, redacted
+
+# Libraries take zero to mean no limit, or no blocking.
+_SHORTEST = 0.0001
+
+
+class Exchange:
+    """One `send` of a client: its redirects, its authentication round trips and its body."""
+
+    __slots__ = ("client", "started", "limit", "sends", "_token")
+
+    def __init__(self, client: HttpClient, method: str, path: str) -> None:
+        self.client = client
+        self.started = _clock.now()
+        self.limit = self.started + (client.match(method, path).policy.timeout or NEVER)
+        self.sends = 0
+
+    def __enter__(self) -> None:
+        self._token = current_exchange.set(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        current_exchange.reset(self._token)
+
+
+current_exchange: contextvars.ContextVar[Exchange | None] = contextvars.ContextVar(
+    "hedgerow.http", default=None
+)
+
+
+def shrunk(own: float | None, instant: float) -> float | None:
+    """A library's own limit, made to end by `instant`."""
+    if instant == NEVER:
+        return own
+    return min(max(instant - _clock.now(), _SHORTEST), LONGEST if own is None else own)
+
+
+def outcome_of(status: int, headers: Mapping[str, str]) -> Outcome:
+    """Both libraries' headers ignore case and join repeated values."""
+    if status < 400:
+        return Outcome("ok", status)
+    stop = _wire.says(headers, _wire.SHOULD_RETRY, "false")
+    unprocessed = _wire.says(headers, _wire.UNPROCESSED, "true")
+    return Outcome("status", status, _wire.read_retry_after(headers), stop, unprocessed)
+
+
+class HttpCall(Call):
+    protocol = "http"
+    has_body = True
+
+    def __init__(
+        self,
+        client: HttpClient,
+        method: str,
+        origin: Origin,
+        path_and_query: str,
+        headers: Mapping[str, str],
+        *,
+        read_limited: bool,
+        in_memory: bool,
+    ) -> None:
+        """`read_limited`: the library has a read limit of its own. `in_memory`: so is the request's body."""
+        self._path, _, self._query = path_and_query.partition("?")
+        self._method = method
+        self.origin = origin
+        name, route, self.origins, self.safety_fix = client.destination(method, origin, self._path)
+        exchange = current_exchange.get()
+        if exchange is None or exchange.client is not client:
+            exchange = Exchange(client, method, self._path)
+        self._exchange = exchange
+        self._earlier_sends = exchange.sends
+        self._scope = scope = current_scope.get()
+        self._limit = min(exchange.limit, _clock.now() + (route.policy.timeout or NEVER))
+
+        deadline = self.body_deadline()
+        # With no limit at all, the wait for a response is bounded, but neither an upload nor a download.
+        self._by_default = deadline == NEVER and not (read_limited or route.policy.attempt_timeout)
+        self.default_limit = DEFAULT_TIMEOUT if self._by_default and not in_memory else None
+        if self._by_default and in_memory:
+            deadline = exchange.started + DEFAULT_TIMEOUT
+        super().__init__(name, route, client.telemetry, scope, deadline)
+        self.engine.hedging &= in_memory
+        # The draft makes the key a quoted string.
+        keyed = route.safety == "keyed" and _wire.IDEMPOTENCY_KEY not in headers
+        self._key = f'"{uuid.uuid4()}"' if keyed else None
+
+    def body_deadline(self) -> float:
+        """Asked again and again, since an inherited deadline lapses when the handler starts its response."""
+        return min(self._limit, self._scope.deadline())
+
+    def stamp(self, attempt: Attempt, headers: Any) -> None:
+        """Put our headers among the attempt's own copy of the request's."""
+        self._exchange.sends += 1
+        ours = self.wire_headers(attempt, NEVER if self._by_default else attempt.expires - _clock.now())
+        if self._key is not None:
+            ours[_wire.IDEMPOTENCY_KEY] = self._key
+        if not attempt.previous:  # a proxy may have copied it from its own request
+            headers.pop(_wire.PREVIOUS_ATTEMPTS, None)
+        for name, value in ours.items():
+            headers[name] = value
+
+    def describe(self, attempt: Attempt | None) -> dict[str, Any]:
+        origin = self.origins[attempt.replica if attempt else 0]
+        attributes = method_attributes(self._method)
+        attributes["server.address"] = origin.host
+        attributes["server.port"] = origin.port
+        attributes["url.full"] = f"{origin}{self._path}" + (
+            f"?{redacted(self._query)}" if self._query else ""
+        )
+        if resends := self._earlier_sends + (attempt.number - 1 if attempt else 0):
+            attributes["http.request.resend_count"] = resends
+        return attributes
+
+    def body_timed_out(self) -> Exception:
+        error = self.own_error(DeadlineExceeded, "the deadline passed while the body was being read")
+        self.settle(TIMEOUT, error)
+        return error
+
+    def body_failed(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self.settle(Outcome("lost"), error)
+        else:
+            self.settle(None if isinstance(error, GeneratorExit) else CANCELLED)
+
+
+class Body:
+    """Ends the call's spans if its response is dropped unread."""
+
+    call: HttpCall
+    attempt: Attempt
+
+    def settle(self) -> None:
+        if self.call.engine.last is self.attempt:  # not a response that was thrown away for a retry
+            self.call.settle()
+
+    def __del__(self) -> None:
+        if self.call.unsettled and self.call.engine.last is self.attempt:
+            from_finalizer(self.call.settle)

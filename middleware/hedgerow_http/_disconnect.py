@@ -1,0 +1,53 @@
+"""Notices that a client has left, without taking any message from the application."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from hedgerow_http._asgi import Message, Receive
+
+
+class DisconnectWatch:
+    """`receive` stands in for the server's. At most one chunk of the body is ever read ahead."""
+
+    __slots__ = ("_receive", "_turn", "_ahead", "_left", "_task")
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._turn = asyncio.Lock()
+        self._ahead: deque[Message] = deque()
+        self._left = False
+        self._task: asyncio.Task[None] | None = None
+
+    async def receive(self) -> Message:
+        if self._ahead:
+            return self._ahead.popleft()
+        async with self._turn:
+            return self._ahead.popleft() if self._ahead else await self._read()
+
+    async def _read(self) -> Message:
+        if self._left:
+            return {"type": "http.disconnect"}
+        message = await self._receive()
+        self._left = message["type"] == "http.disconnect"
+        return message
+
+    def start(self, on_disconnect: Callable[[], None]) -> None:
+        self._task = asyncio.create_task(self._watch(on_disconnect))
+
+    def stop(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+
+    async def _watch(self, on_disconnect: Callable[[], None]) -> None:
+        while not self._left:
+            if self._ahead and (len(self._ahead) > 1 or self._ahead[0].get("more_body")):
+                await asyncio.sleep(0.05)  # for the application to take it
+                continue
+            async with self._turn:
+                message = await self._read()
+                if not self._left:
+                    self._ahead.append(message)
+            await asyncio.sleep(0)
+        on_disconnect()

@@ -1,0 +1,220 @@
+"""The adapter for httpx and httpx2, blocking and async. `library` is whichever module the client is from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from hedgerow import _async_driver, _clock, _thread_driver
+from hedgerow._client import ClientOptions
+from hedgerow._clock import NEVER
+from hedgerow._engine import Attempt
+from hedgerow._errors import CircuitOpen, DeadlineExceeded, blend
+from hedgerow._outcome import LOCAL, Outcome
+from hedgerow._patterns import Policies
+from hedgerow_http._call import Exchange, HttpCall, outcome_of, shrunk
+from hedgerow_http._client import HttpClient, Origin
+from hedgerow_http._httpx_streams import AsyncBody, BlockingBody, bound_sockets, io_deadline, stream_class
+from hedgerow_http._uploads import rewinder
+
+# A connect limit ends this much before the attempt, so that the library can say that nothing was sent.
+_CONNECT_LEAD = 0.005
+
+
+def _origin(url: Any) -> Origin:
+    return Origin.of(url.scheme, url.raw_host.decode("ascii"), url.port)
+
+
+def _path(url: Any) -> str:
+    return str(url.raw_path.decode("ascii"))
+
+
+def _files(stream: Any) -> list[Any]:
+    """What a streamed body reads from: the files of a multipart form, or the one file or iterator."""
+    if not hasattr(stream, "fields"):
+        return [getattr(stream, "_stream", stream)]
+    files = (getattr(field, "file", b"") for field in stream.fields)
+    return [file for file in files if not isinstance(file, bytes | str)]
+
+
+class _Limits(dict[str, float | None]):
+    """The `timeout` extension. httpcore gets each limit as its phase starts, so they cannot add up."""
+
+    def __init__(self, own: dict[str, float | None], ends: dict[str, float]) -> None:
+        self._own = own
+        self._ends = ends
+        super().__init__({name: self.get(name) for name in (*own, *ends)})
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return shrunk(self._own.get(name, default), self._ends.get(name, NEVER))
+
+    def restore(self) -> None:
+        """The body has a deadline of its own, which may yet lapse."""
+        self._ends = {}
+        self.clear()
+        self.update(self._own)
+
+
+class _Call(HttpCall):
+    # The library's limits that must end with the attempt, beyond those on connecting.
+    io_limits: tuple[str, ...] = ()
+
+    def __init__(self, transport: "_Transport", request: Any) -> None:
+        self._transport, self._library, self._request = transport, transport.library, request
+        self._own_limits = request.extensions.get("timeout") or {}
+        files = [] if isinstance(request.stream, self._library.ByteStream) else _files(request.stream)
+        super().__init__(
+            transport.client,
+            request.method,
+            _origin(request.url),
+            _path(request.url),
+            request.headers,
+            read_limited=self._own_limits.get("read") is not None,
+            in_memory=not files,
+        )
+        self._rewind = rewinder(files)
+        self.engine.replayable = self._rewind is not None
+        if self.default_limit is not None:
+            names = ("connect", "read", "write", "pool")
+            self._own_limits = {name: self._own_limits.get(name) or self.default_limit for name in names}
+
+    def prepare(self, attempt: Attempt) -> Any:
+        original = self._request
+        if attempt.number > 1 and self._rewind is not None:
+            self._rewind()
+        # `copy.copy` would drop the stream.
+        request = object.__new__(type(original))
+        vars(request).update(vars(original))
+        request.headers = original.headers.copy()
+        self.stamp(attempt, request.headers)
+        request.extensions = dict(original.extensions)
+        if attempt.expires < NEVER or self.default_limit is not None:
+            connected = attempt.expires - min(_CONNECT_LEAD, (attempt.expires - attempt.started) / 10)
+            ends = {"pool": connected, "connect": connected} | dict.fromkeys(self.io_limits, attempt.expires)
+            request.extensions["timeout"] = _Limits(self._own_limits, ends)
+        replica = self.origins[attempt.replica]
+        if replica != self.origin:
+            request.url = original.url.copy_with(host=replica.host, port=replica.port)
+            if request.headers.get("host") == self.origin.netloc:
+                request.headers["host"] = replica.netloc
+        return request
+
+    def received(self, attempt: Attempt, request: Any, response: Any, body: type, stream: type) -> Outcome:
+        attempt.value = response
+        if isinstance(limits := request.extensions.get("timeout"), _Limits):
+            limits.restore()
+        if response.is_closed:  # the transport has read it all
+            self.has_body = False
+        else:
+            response.stream = stream_class(body, stream)(self, attempt, response.stream)
+        return outcome_of(response.status_code, response.headers)
+
+    def result(self) -> Any:
+        try:
+            return super().result()
+        finally:
+            # The response now refers to the call. Without this, only the cycle collector would free it.
+            if (last := self.engine.last) is not None and last.error is None:
+                last.value = None
+
+    def classify(self, attempt: Attempt, error: Exception) -> Outcome:
+        library = self._library
+        unsent = isinstance(error, library.ConnectError | library.ConnectTimeout | library.PoolTimeout)
+        if isinstance(error, library.TimeoutException):
+            if attempt.nearly_expired(_clock.now()):
+                message = "no connection was made in time" if unsent else "no response came in time"
+                attempt.error = blend(type(error), DeadlineExceeded)(message, request=self._request)
+                attempt.error.__cause__ = error
+            return Outcome("timeout", unsent=unsent)
+        if isinstance(error, library.NetworkError | library.RemoteProtocolError | library.ProxyError):
+            return Outcome("lost", unsent=unsent or isinstance(error, library.ProxyError))
+        return LOCAL
+
+    def own_error(self, kind: type[DeadlineExceeded] | type[CircuitOpen], message: str) -> Exception:
+        theirs = self._library.ConnectError if kind is CircuitOpen else self._library.ReadTimeout
+        error: Exception = blend(theirs, kind)(message, request=self._request)
+        return error
+
+    def status_error(self, attempt: Attempt) -> Exception:
+        response = attempt.value
+        response.request = self._request
+        message = f"the server answered {response.status_code}"
+        error: Exception = self._library.HTTPStatusError(message, request=self._request, response=response)
+        return error
+
+
+class _BlockingCall(_Call, _thread_driver.BlockingCall):
+    io_limits = ("read", "write")
+
+    def send(self, attempt: Attempt) -> Outcome:
+        request = self.prepare(attempt)
+        if attempt.expires < NEVER:
+            request.extensions["trace"] = bound_sockets(request.extensions.get("trace"))
+        with io_deadline(lambda: attempt.expires):
+            response = self._transport.find(request.url).handle_request(request)
+        return self.received(attempt, request, response, BlockingBody, self._library.SyncByteStream)
+
+    def discard(self, attempt: Attempt) -> None:
+        if attempt.value is not None:
+            attempt.value.close()
+
+
+class _AsyncCall(_Call, _async_driver.AsyncCall):
+    """It is cancelled when it expires. A read timeout would break an HTTP/2 connection for all its users."""
+
+    async def send(self, attempt: Attempt) -> Outcome:
+        request = self.prepare(attempt)
+        response = await self._transport.find(request.url).handle_async_request(request)
+        return self.received(attempt, request, response, AsyncBody, self._library.AsyncByteStream)
+
+    async def discard(self, attempt: Attempt) -> None:
+        if attempt.value is not None:
+            await attempt.value.aclose()
+
+
+class _Transport:
+    """Stands before all of a client's transports. `find` is the client's own choice among them."""
+
+    def __init__(self, library: Any, client: HttpClient, find: Callable[[Any], Any]) -> None:
+        self.library = library
+        self.client = client
+        self.find = find
+
+    def handle_request(self, request: Any) -> Any:
+        return self._checked(_thread_driver.run(_BlockingCall(self, request)))
+
+    async def handle_async_request(self, request: Any) -> Any:
+        return self._checked(await _async_driver.run(_AsyncCall(self, request)))
+
+    def _checked(self, response: Any) -> Any:
+        if not isinstance(response, self.library.Response):
+            raise TypeError(
+                f"Policy.fallback must return a {self.library.__name__}.Response, not {response!r}"
+            )
+        return response
+
+
+def intercept(
+    library: Any,
+    client: Any,
+    policy: Policies,
+    replicas: Sequence[str] | None,
+    **options: Unpack[ClientOptions],
+) -> None:
+    blocking = isinstance(client, library.Client)
+    base = _origin(client.base_url) if client.base_url.host else None
+    ours = HttpClient(policy, replicas, base, blocking=blocking, **options)
+    transport, send = _Transport(library, ours, client._transport_for_url), client.send
+
+    def exchange(request: Any) -> Exchange:
+        return Exchange(ours, request.method, _path(request.url).partition("?")[0])
+
+    def send_blocking(request: Any, **kwargs: Any) -> Any:
+        with exchange(request):
+            return send(request, **kwargs)
+
+    async def send_async(request: Any, **kwargs: Any) -> Any:
+        with exchange(request):
+            return await send(request, **kwargs)
+
+    # Replacing the choice of transport, and no transport, keeps every mount, proxy and pool as it is.
+    client._transport_for_url = lambda url: transport
+    client.send = send_blocking if blocking else send_async

@@ -1,0 +1,133 @@
+"""Holds httpx's response bodies, and its blocking sockets, to a deadline."""
+
+import contextvars
+import functools
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from hedgerow import _clock
+from hedgerow._alarm import Alarm
+from hedgerow._engine import Attempt
+from hedgerow_http._call import Body, HttpCall, shrunk
+
+_WRITE_SIZE = 64 * 1024
+
+_io_deadline: contextvars.ContextVar[Callable[[], float] | None] = contextvars.ContextVar(
+    "hedgerow.io_deadline", default=None
+)
+
+
+class io_deadline:
+    """Ends the reads and writes that this thread makes on a bound socket at `instant()`."""
+
+    __slots__ = ("_instant", "_token")
+
+    def __init__(self, instant: Callable[[], float]) -> None:
+        self._instant = instant
+
+    def __enter__(self) -> None:
+        self._token = _io_deadline.set(self._instant)
+
+    def __exit__(self, *exc_info: object) -> None:
+        _io_deadline.reset(self._token)
+
+
+def _limit(own: float | None) -> float | None:
+    instant = _io_deadline.get()
+    return own if instant is None else shrunk(own, instant())
+
+
+def bind(stream: Any) -> None:
+    """httpcore gives each read of a phase the same limit, which a peer that trickles never meets."""
+    if stream is None or "read" in vars(stream):
+        return
+    read, write = stream.read, stream.write
+
+    def bound_read(max_bytes: int, timeout: float | None = None) -> Any:
+        return read(max_bytes, _limit(timeout))
+
+    def bound_write(buffer: bytes, timeout: float | None = None) -> None:
+        for start in range(0, len(buffer), _WRITE_SIZE):
+            write(buffer[start : start + _WRITE_SIZE], _limit(timeout))
+
+    stream.read, stream.write = bound_read, bound_write
+
+
+def bound_sockets(users_trace: Callable[[str, Any], None] | None) -> Callable[[str, Any], None]:
+    """A `trace` extension that binds each new connection."""
+
+    def trace(event: str, details: Any) -> None:
+        if event.endswith(("connect_tcp.complete", "connect_unix_socket.complete", "start_tls.complete")):
+            bind(details["return_value"])
+        if users_trace is not None:
+            users_trace(event, details)
+
+    return trace
+
+
+@functools.cache
+def stream_class(body: type, library_base: type) -> Any:
+    """Each library insists on its own base class."""
+    return type(body.__name__, (body, library_base), {})
+
+
+class _Body(Body):
+    def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
+        self.call = call
+        self.attempt = attempt
+        self._stream = stream
+
+    def _overdue(self) -> bool:
+        return self.call.body_deadline() <= _clock.now()
+
+
+class BlockingBody(_Body):
+    def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
+        super().__init__(call, attempt, stream)
+        bind(attempt.value.extensions.get("network_stream"))
+
+    def __iter__(self) -> Iterator[bytes]:
+        call, chunks = self.call, iter(self._stream)
+        try:
+            while not self._overdue():
+                with io_deadline(call.body_deadline):
+                    chunk = next(chunks, None)
+                if chunk is None:
+                    return
+                yield chunk
+        except BaseException as error:
+            if not (isinstance(error, Exception) and self._overdue()):
+                call.body_failed(error)
+                raise
+        self._stream.close()
+        raise call.body_timed_out()
+
+    def close(self) -> None:
+        try:
+            self._stream.close()
+        finally:
+            self.settle()
+
+
+class AsyncBody(_Body):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        call, chunks = self.call, aiter(self._stream)
+        try:
+            while not self._overdue():
+                with Alarm(call.body_deadline):
+                    chunk = await anext(chunks, None)
+                if chunk is None:
+                    return
+                yield chunk
+        except BaseException as error:
+            if not (isinstance(error, Exception) and self._overdue()):
+                call.body_failed(error)
+                raise
+        await self._stream.aclose()
+        raise call.body_timed_out()
+
+    async def aclose(self) -> None:
+        try:
+            await self._stream.aclose()
+        finally:
+            self.settle()

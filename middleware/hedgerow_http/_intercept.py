@@ -1,0 +1,45 @@
+"""`intercept_client`: finds the adapter for a client without importing any library that is not in use."""
+
+import sys
+from collections.abc import Sequence
+from typing import TypeVar, Unpack
+
+from hedgerow._client import ClientOptions
+from hedgerow._errors import ConfigError
+from hedgerow._patterns import Policies
+
+AnyClient = TypeVar("AnyClient")
+
+_MARK = "_hedgerow_intercepted"
+
+
+def intercept_client(
+    client: AnyClient,
+    policy: Policies = None,
+    *,
+    replicas: Sequence[str] | None = None,
+    **options: Unpack[ClientOptions],
+) -> AnyClient:
+    """Apply a policy to every request of an httpx or httpx2 client, or of a `requests.Session`.
+
+    The client is changed in place and returned, with all its settings. Requests to its `base_url` are spread
+    over `replicas`; without a `base_url`, requests to any of them are. `target` names the dependency.
+    """
+    if getattr(client, _MARK, False):
+        raise ConfigError("this client is already intercepted; a second layer would multiply its retries")
+    for library in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
+        if isinstance(client, library.Client | library.AsyncClient):
+            from hedgerow_http import _httpx
+
+            _httpx.intercept(library, client, policy, replicas, **options)
+            break
+    else:
+        if "requests" not in sys.modules or not isinstance(client, sys.modules["requests"].Session):
+            raise ConfigError(
+                f"client must be an httpx or httpx2 client, or a requests.Session, not {client!r}"
+            )
+        from hedgerow_http import _requests
+
+        _requests.intercept(client, policy, replicas, **options)
+    setattr(client, _MARK, True)
+    return client

@@ -1,0 +1,31 @@
+"""What an HTTP method says about a request."""
+
+import os
+
+from hedgerow._settings import Safety
+
+DECLARED_SAFETY: dict[str, Safety] = {
+    **dict.fromkeys(("GET", "HEAD", "OPTIONS", "TRACE", "QUERY"), "read"),
+    **dict.fromkeys(("PUT", "DELETE"), "idempotent"),
+}
+
+_KNOWN = frozenset(
+    map(str.strip, os.environ.get("OTEL_INSTRUMENTATION_HTTP_KNOWN_METHODS", "").split(","))
+) - {""} or frozenset({*DECLARED_SAFETY, "POST", "PATCH", "CONNECT"})
+
+
+def span_name(method: str, route: str | None = None) -> str:
+    name = method if method in _KNOWN else "HTTP"
+    return name if route is None else f"{name} {route}"
+
+
+def method_attributes(method: str) -> dict[str, object]:
+    if method in _KNOWN:
+        return {"http.request.method": method}
+    return {"http.request.method": "_OTHER", "http.request.method_original": method}
+
+
+def redacted(query: str) -> str:
+    """A query with its names and none of its values. A lone word may itself be a token."""
+    parts = (part.partition("=") for part in query.split("&"))
+    return "&".join(f"{name}=REDACTED" if equals else "REDACTED" for name, equals, _ in parts)
