@@ -1,0 +1,51 @@
+"""Helpers that all tests share."""
+
+import asyncio
+import os
+import shutil
+import socket
+import time
+
+import pytest
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def missing(what):
+    """A server that is not installed skips its tests, except in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def program(name, *folders):
+    return shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]])) or missing(name)
+
+
+def wait_for_port(port, seconds=30):
+    give_up = time.monotonic() + seconds
+    while True:
+        try:
+            return socket.create_connection(("127.0.0.1", port), timeout=1).close()
+        except OSError:
+            if time.monotonic() > give_up:
+                raise
+            time.sleep(0.02)
+
+
+async def eventually(condition, seconds=5):
+    give_up = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < give_up, "the condition never held"
+        await asyncio.sleep(0.005)
+
+
+class Stopwatch:
+    def __init__(self):
+        self._started = time.monotonic()
+
+    @property
+    def seconds(self):
+        return time.monotonic() - self._started
