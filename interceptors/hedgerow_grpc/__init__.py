@@ -6,6 +6,7 @@ with needs_extra("grpc"):
     from hedgerow_grpc import aio
     from hedgerow_grpc._channel import intercept_channel
     from hedgerow_grpc._client_interceptor import ClientInterceptor
+    from hedgerow_grpc._idempotency import IdempotencyInterceptor
     from hedgerow_grpc._server import ServerInterceptor
 
-__all__ = ["ClientInterceptor", "ServerInterceptor", "aio", "intercept_channel"]
+__all__ = ["ClientInterceptor", "IdempotencyInterceptor", "ServerInterceptor", "aio", "intercept_channel"]

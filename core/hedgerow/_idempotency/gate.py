@@ -1,0 +1,166 @@
+"""What every kind of server does with a keyed request. Adapters only translate."""
+
+import asyncio
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypedDict
+
+from hedgerow._clock import LONGEST, NEVER
+from hedgerow._context import remaining
+from hedgerow._errors import ConfigError, needs_extra
+from hedgerow._idempotency import answers
+from hedgerow._idempotency.answers import Answer, Problem
+from hedgerow._idempotency.claim import STORE_PATIENCE, Claim, Verdict
+from hedgerow._idempotency.identity import Identity, fingerprint, parse_key, record_name
+from hedgerow._idempotency.keeper import Keeper
+from hedgerow._idempotency.store import Store
+from hedgerow._outcome import RATE_LIMITED, RETRIED_BY_DEFAULT, SERVER_FAULTS, STILL_RUNNING
+from hedgerow._serving import current_request
+from hedgerow._settings import check_count, check_number
+
+Caller = Callable[[Any], Identity | None]
+
+# How long an answer is held back for the store. It is then delivered, and stored when that becomes possible.
+_WRITE_PATIENCE = 1.0
+_LONGEST_TTL = 100 * LONGEST
+_INVITES_A_RETRY = RETRIED_BY_DEFAULT | SERVER_FAULTS | RATE_LIMITED | STILL_RUNNING | {"DEADLINE_EXCEEDED"}
+
+
+class GateOptions(TypedDict, total=False):
+    ttl: float
+    lease: float
+    max_body: int
+    max_answer: int
+
+
+def open_store(url: object) -> Store:
+    if isinstance(url, str) and url.startswith("sqlite:///"):
+        from hedgerow._idempotency.sqlite import SqliteStore
+
+        return SqliteStore(url.removeprefix("sqlite:///"))
+    if isinstance(url, str) and url.startswith(("redis://", "rediss://", "unix://")):
+        with needs_extra("redis"):
+            from hedgerow._idempotency.redis import RedisStore
+        return RedisStore(url)
+    # The value is not shown, since it may hold a password.
+    raise ConfigError("store must be a URL that starts with sqlite:///, redis://, rediss:// or unix://")
+
+
+class Gate:
+    """What one middleware or interceptor shares between its requests."""
+
+    def __init__(
+        self,
+        store: str,
+        caller: Caller,
+        *,
+        ttl: float = 86400,
+        lease: float = 10.0,
+        max_body: int = 10 * 2**20,
+        max_answer: int = 10 * 2**20,
+    ) -> None:
+        if not callable(caller) or inspect.iscoroutinefunction(caller):
+            raise ConfigError("caller must be a plain function that gives the identity of a request's caller")
+        check_number("ttl", ttl, above=True, most=_LONGEST_TTL)
+        check_number("lease", lease, above=True, most=LONGEST)
+        check_count("max_body", max_body, least=0)
+        check_count("max_answer", max_answer, least=0)
+        self.ttl = ttl
+        self.lease = lease
+        self.max_body = max_body
+        self.max_answer = max_answer
+        self.body_too_large = Problem(
+            413, "RESOURCE_EXHAUSTED", f"A request with an idempotency key may have at most {max_body} bytes."
+        )
+        self.keeper = Keeper(open_store(store))
+        self._caller = caller
+
+    def visit(self, keys: Sequence[str], source: object) -> "Visit | Problem":
+        """`keys` are the values of the request's header. `source` is what `caller` is given."""
+        if (key := parse_key(keys)) is None:
+            return answers.BAD_KEY
+        if (caller := self._caller(source)) is None:
+            return answers.NO_CALLER
+        return Visit(self, record_name(caller, key), key)
+
+
+class Visit:
+    """One keyed request. Once it is admitted with no verdict, its adapter must `end` it on every path."""
+
+    def __init__(self, gate: Gate, name: bytes, key: str) -> None:
+        self.gate = gate
+        self.released = False
+        self._name = name
+        self._key = key
+        self._request = current_request()
+
+    def admit(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> Verdict:
+        """`bodies` are forms of the one body. A repeat has the same `target` and any one of them."""
+        self._ask(target, bodies)
+        with contextlib.suppress(TimeoutError):
+            self._claim.decided.result(STORE_PATIENCE)
+        return self._verdict()
+
+    async def admit_async(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> Verdict:
+        self._ask(target, bodies)
+        try:
+            await _wait(self._claim.decided, STORE_PATIENCE)
+        except BaseException:
+            self.gate.keeper.end(self._claim, None)
+            raise
+        return self._verdict()
+
+    def _ask(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> None:
+        gate, left = self.gate, remaining()
+        digests = fingerprint(self._key, target, bodies)
+        self._claim = Claim(
+            self._name, digests, gate.lease, gate.ttl, NEVER if left is None else left, time.monotonic()
+        )
+        if self._request is not None:
+            self._request.lift()
+        gate.keeper.ask(self._claim)
+
+    def _verdict(self) -> Verdict:
+        verdict: Verdict = answers.NO_STORE
+        if self._claim.decided.done():
+            verdict = self._claim.decided.result()
+        else:
+            self.gate.keeper.end(self._claim, None)
+        if self._request is not None:
+            self._request.replayed = isinstance(verdict, Answer)
+            self._request.refused = verdict is answers.NO_STORE
+        return verdict
+
+    def release(self) -> None:
+        """It takes effect at the end, so that the next attempt cannot run beside this one."""
+        self.released = True
+
+    def says_stop(self, status: int | str) -> bool:
+        """A retry would only fetch the same stored failure."""
+        return status in _INVITES_A_RETRY and not self.released
+
+    def end(self, outcome: Answer | bytes = answers.NO_ANSWER) -> bool:
+        """Only the first ending counts. True if this was it, and the store has yet to hear of it."""
+        if isinstance(outcome, Answer):
+            fits = len(outcome.body) <= self.gate.max_answer
+            outcome = answers.encode(outcome) if fits else answers.OVERSIZED
+        return self.gate.keeper.end(self._claim, None if self.released else outcome)
+
+    def settle(self, outcome: Answer | bytes = answers.NO_ANSWER) -> None:
+        """End, and wait for the store, so that a caller who has the answer finds it there too."""
+        if self.end(outcome):
+            with contextlib.suppress(TimeoutError):
+                self._claim.first_write.result(_WRITE_PATIENCE)
+
+    async def settle_async(self, outcome: Answer | bytes = answers.NO_ANSWER) -> None:
+        if self.end(outcome):
+            await _wait(self._claim.first_write, _WRITE_PATIENCE)
+
+
+async def _wait(future: "Future[Any]", seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await asyncio.wrap_future(future)
