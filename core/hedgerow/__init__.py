@@ -1,5 +1,6 @@
 """One policy for waiting and trying again, which holds across a chain of services."""
 
+from hedgerow._config import load
 from hedgerow._context import check, deadline, detached, override, remaining
 from hedgerow._errors import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow._idempotency.release import release_key
@@ -19,6 +20,7 @@ __all__ = [
     "check",
     "deadline",
     "detached",
+    "load",
     "override",
     "protect",
     "release_key",
