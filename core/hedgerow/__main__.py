@@ -1,0 +1,5 @@
+import sys
+
+from hedgerow._cli import main
+
+sys.exit(main())

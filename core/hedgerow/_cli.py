@@ -1,0 +1,144 @@
+"""The `hedgerow` command."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hedgerow._a6 import A6Policy, A6Retry
+from hedgerow._check import Verdict, check_chain, duration
+from hedgerow._config import load
+from hedgerow._errors import ConfigError
+from hedgerow._patterns import Match
+from hedgerow._route import resolve_safety
+from hedgerow._settings import Policy, Retry
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    files = []
+    for name in options.files:
+        try:
+            files.append((name, load(name)))
+        except ConfigError as error:
+            print(f"hedgerow: {error}", file=sys.stderr)
+        except OSError as error:
+            print(f"hedgerow: {name}: {error.strerror}", file=sys.stderr)
+    if len(files) < len(options.files):
+        return 2
+
+    checked = list(zip(options.files, check_chain(files, options.deadline), strict=True))
+    problems = sum(len(verdict.problems) for _, verdicts in checked for verdict in verdicts)
+    if options.json:
+        reports = [{"file": name, "patterns": list(map(_as_json, verdicts))} for name, verdicts in checked]
+        print(json.dumps({"ok": not problems, "files": reports}, indent=2, default=_sorted))
+    else:
+        for name, verdicts in checked:
+            for verdict in verdicts:
+                print(f'{name}: "{verdict.pattern}"')
+                print(*(f"  {label:<17}{text}" for label, text in _rows(verdict)), "", sep="\n")
+        print(f"{problems} problem{'s' * (problems > 1)}" if problems else "Everything fits.")
+    return 1 if problems else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hedgerow")
+    check = parser.add_subparsers(dest="command", required=True).add_parser(
+        "check",
+        help="show what each pattern does, and whether its worst case fits",
+        description="Show what each pattern does, and whether its worst case fits its time.",
+        epilog="Exits with 0 if everything fits, 1 if not, and 2 if a file cannot be loaded.",
+    )
+    check.add_argument(
+        "files", nargs="+", metavar="FILE", help="a .toml or .json file; several are a chain, outermost first"
+    )
+    check.add_argument("--deadline", type=_seconds, metavar="SECONDS", help="the time that callers give")
+    check.add_argument("--json", action="store_true", help="print JSON, with times in seconds")
+    return parser
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
+
+
+def _sorted(statuses: Any) -> list[str | int]:
+    return sorted(statuses, key=str)
+
+
+def _listed(statuses: Any) -> str:
+    return ", ".join(map(str, _sorted(statuses))) or "no status"
+
+
+def _as_json(verdict: Verdict) -> dict[str, Any]:
+    report = dataclasses.asdict(verdict)
+    del report["policy"]["fallback"], report["formula"]
+    return report
+
+
+def _rows(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    policy = verdict.policy
+    yield "timeout", duration(policy.timeout) if policy.timeout else "none"
+    yield "attempt timeout", duration(policy.attempt_timeout) if policy.attempt_timeout else "none"
+    yield "safety", _safety(Match(verdict.pattern, policy))
+    yield "retry", _retry(policy.retry) if policy.retry else "off"
+    yield "hedge", _hedge(verdict)
+    yield "budget", _budget(policy)
+    yield "breaker", _breaker(policy)
+    if isinstance(policy, A6Policy) and policy.wait_for_ready is not None:
+        yield "wait for ready", "yes" if policy.wait_for_ready else "no"
+    yield "most attempts", str(verdict.attempts)
+    yield "worst case", f"{duration(verdict.worst_case)} ({verdict.formula})"
+    for problem in verdict.problems:
+        yield "PROBLEM", problem
+
+
+def _safety(match: Match) -> str:
+    for_read, for_write = resolve_safety(match, "read"), resolve_safety(match, "write")
+    if for_read == for_write:
+        return for_read
+    return "as each method declares" + ("" if for_read == "read" else f", but at most {for_read}")
+
+
+def _retry(retry: Retry) -> str:
+    text = (
+        f"{retry.attempts} attempts on {'the default statuses' if retry.on is None else _listed(retry.on)}; "
+        f"backoff {duration(retry.initial_backoff)} x {retry.multiplier:g} "
+        f"up to {duration(retry.max_backoff)}, {retry.jitter} jitter"
+    )
+    return text if isinstance(retry, A6Retry) else f"{text}; no wait over {duration(retry.max_wait)}"
+
+
+def _hedge(verdict: Verdict) -> str:
+    policy, hedge = verdict.policy, verdict.policy.hedge
+    if hedge is None or not verdict.hedged:
+        return "off" if hedge is None else "off, since only reads are hedged"
+    delay = f"the learned p{hedge.percentile:g}" if hedge.delay is None else duration(hedge.delay)
+    text = f"{hedge.attempts} attempts, {delay} apart"
+    if isinstance(policy, A6Policy) and policy.non_fatal:
+        text += f"; at once on {_listed(policy.non_fatal)}"
+    return text
+
+
+def _budget(policy: Policy) -> str:
+    if isinstance(policy, A6Policy) and (throttle := policy.throttle):
+        return f"throttle of {throttle.max_tokens:g} tokens, {throttle.token_ratio:g} for a success"
+    if budget := policy.budget:
+        return f"{budget.ratio:g} x successes + {budget.reserve} in {duration(budget.window)}"
+    return "off"
+
+
+def _breaker(policy: Policy) -> str:
+    if not (breaker := policy.breaker):
+        return "off"
+    return (
+        f"opens for {duration(breaker.cooldown)} after {breaker.consecutive} failures in a row, or "
+        f"{breaker.failure_ratio * 100:g}% of {breaker.min_calls} or more calls in {duration(breaker.window)}"
+    )
