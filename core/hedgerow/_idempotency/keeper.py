@@ -4,6 +4,7 @@ It is a thread of its own, so a blocked event loop or a full pool costs no lease
 the store together, so concurrent requests share a round trip or a flush to disk.
 """
 
+import contextlib
 import threading
 import time
 import weakref
@@ -95,7 +96,8 @@ class Keeper:
 
     def _serve_batch(self) -> bool:
         if not (batch := self._next_batch()):
-            self._store.disconnect()
+            with contextlib.suppress(Exception):
+                self._store.disconnect()
             with self._changed:
                 self._running = bool(self._open)
                 return self._running

@@ -60,12 +60,13 @@ class SqliteStore:
         # Closing a descriptor drops every lock that this process has on the file, so open only a new one.
         with contextlib.suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-        if not self._path.is_file():
-            raise OSError("it is not a file")
+        self._add_schema()
         # SQLite gives a new log and its index the permissions of the database.
         for suffix in ("", "-wal", "-shm"):
             with contextlib.suppress(FileNotFoundError):
                 os.chmod(f"{self._path}{suffix}", 0o600)
+
+    def _add_schema(self) -> None:
         give_up = time.monotonic() + _SETUP_SECONDS
         while True:
             try:
