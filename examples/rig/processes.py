@@ -1,0 +1,44 @@
+"""Child processes that end with their parent."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+STOP_SECONDS = 5
+
+
+def start(command, **options):
+    """The child must end when its standard input closes. Its own session keeps Ctrl-C from it."""
+    return subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, start_new_session=True, **options)
+
+
+def stop(*children):
+    for child in children:
+        for pipe in filter(None, (child.stdin, child.stdout)):
+            with contextlib.suppress(BrokenPipeError):
+                pipe.close()
+    give_up = time.monotonic() + STOP_SECONDS
+    for child in children:
+        try:
+            child.wait(max(give_up - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
+
+
+def run(main):
+    """Run a program's coroutine, so that Ctrl-C and SIGTERM both unwind it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        asyncio.run(main)
+    except KeyboardInterrupt:
+        print("\nStopped.", file=sys.stderr)
+        sys.exit(130)
+    except ChildProcessError as error:
+        sys.exit(str(error))

@@ -1,0 +1,117 @@
+"""The process of one service. It serves twice, on two ports: with Hedgerow, and with hand-written loops.
+
+It obeys one line of JSON at a time from its standard input, and ends when that closes. So it cannot outlive
+its parent, however the parent ends.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import sys
+import tempfile
+
+import uvicorn
+from opentelemetry import trace
+from starlette.middleware import Middleware
+
+import hedgerow.testing
+from examples.rig import by_hand
+from examples.rig.faults import Faults, Witness
+from examples.rig.injectors import AioInjector, AsgiInjector, BlockingInjector
+from examples.rig.spans import RecentSpans
+from examples.shop import edge, inventory, orders
+from examples.shop.tracing import tracer_provider
+
+
+class Worker:
+    """Its public methods are the commands. A `start_` one gives the two addresses that it listens on."""
+
+    def __init__(self, key_store, spans):
+        self._key_store = key_store
+        self._spans = spans
+        self._witness = Witness()
+        self._servers = []
+        self._tasks = []
+
+    async def start_inventory(self):
+        injectors = [BlockingInjector(self._witness)]
+        self._servers = [
+            inventory.create_server(self._key_store, injectors),
+            by_hand.create_inventory(injectors),
+        ]
+        addresses = self._bind_grpc()
+        for server in self._servers:
+            server.start()
+        return addresses
+
+    async def start_orders(self, below, below_by_hand):
+        injectors = [AioInjector(self._witness)]
+        self._servers = [
+            orders.create_server(below, injectors),
+            by_hand.create_orders(below_by_hand, injectors),
+        ]
+        addresses = self._bind_grpc()
+        for server in self._servers:
+            await server.start()
+        return addresses
+
+    async def start_edge(self, below, below_by_hand):
+        injectors = [Middleware(AsgiInjector, self._witness, self._hang_up)]
+        apps = (
+            edge.create_app(below, self._key_store, injectors),
+            by_hand.create_edge(below_by_hand, injectors),
+        )
+        return [self._serve_http(app) for app in apps]
+
+    async def reset(self, faults):
+        hedgerow.testing.reset()
+        self._witness.reset(Faults(**faults))
+        self._spans.take()
+
+    async def arrivals(self):
+        return self._witness.arrivals()
+
+    async def spans(self):
+        return self._spans.take()
+
+    def _bind_grpc(self):
+        return [f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}" for server in self._servers]
+
+    def _serve_http(self, app):
+        # asyncio turns off Nagle's delay only on sockets that name their protocol.
+        listener = socket.socket(proto=socket.IPPROTO_TCP)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        self._servers.append(server)
+        self._tasks.append(asyncio.create_task(server.serve([listener])))
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    def _hang_up(self, client):
+        for server in self._servers:
+            for connection in server.server_state.connections:
+                if connection.client == client:
+                    connection.transport.abort()
+
+
+async def main(service):
+    logging.getLogger("hedgerow").setLevel(logging.ERROR)  # an outage would print a line for each give-up
+    provider, spans = tracer_provider(service), RecentSpans()
+    provider.add_span_processor(spans)
+    trace.set_tracer_provider(provider)
+    try:
+        with tempfile.TemporaryDirectory(prefix="hedgerow-shop-") as folder:
+            worker = Worker(f"sqlite:///{folder}/keys.db", spans)
+            while line := await asyncio.to_thread(sys.stdin.readline):
+                command, *arguments = json.loads(line)
+                print(json.dumps(await getattr(worker, command)(*arguments), default=vars), flush=True)
+    except BrokenPipeError:
+        pass  # the parent left before the answer
+    provider.shutdown()
+    os._exit(0)  # nobody waits for the requests that are still running
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""A small shop: shopper -> edge (HTTP) -> orders (grpc.aio) -> inventory (blocking gRPC)."""
