@@ -7,13 +7,24 @@ from opentelemetry import trace
 from hedgerow import _clock
 from hedgerow._clock import NEVER
 from hedgerow._engine import Attempt
-from hedgerow._outcome import Outcome, StopReason
+from hedgerow._outcome import Outcome, Status, StopReason
 from hedgerow._telemetry import Telemetry, end_span, result_attributes, type_name
 
 if TYPE_CHECKING:
     from hedgerow._call import Call
 
 _CLIENT = trace.SpanKind.CLIENT
+# The code that a gRPC caller sees when no server gave one, by the attempt's result or the stop reason.
+_GRPC_CODES = {
+    "timeout": "DEADLINE_EXCEEDED",
+    "deadline": "DEADLINE_EXCEEDED",
+    "cancelled": "CANCELLED",
+    "breaker": "UNAVAILABLE",
+}
+
+
+def _status(call: "Call", outcome: Outcome) -> Status | None:
+    return outcome.status or (_GRPC_CODES.get(outcome.result) if call.protocol == "grpc" else None)
 
 
 def outcome_name(outcome: Outcome) -> str:
@@ -51,7 +62,7 @@ class CallTelemetry:
         attempt.context = trace.set_span_in_context(attempt.span, self._context)
 
     def attempt_ended(self, call: "Call", attempt: Attempt, outcome: Outcome) -> None:
-        result = result_attributes(call.protocol, outcome.status, failure_name(outcome, attempt.error))
+        result = result_attributes(call.protocol, _status(call, outcome), failure_name(outcome, attempt.error))
         if (metrics := self._metrics) is not None:
             described = call.describe(attempt)
             if call.protocol == "http" and outcome.result != "cancelled":
@@ -103,7 +114,8 @@ class CallTelemetry:
         assert metrics is not None
         if call.protocol == "grpc":
             labels = metrics.client_labels(call.describe(last))
-            labels |= result_attributes("grpc", outcome.status if outcome else None, failure)
+            code = _GRPC_CODES.get(reason) if outcome is None else _status(call, outcome)
+            labels |= result_attributes("grpc", code, failure)
             metrics.rpc_client.record(_clock.now() - self._started, labels)
         if reason != "ok":
             metrics.give_ups.add(1, self._own_labels(call) | {"hedgerow.call.stop_reason": reason})

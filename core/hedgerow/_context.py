@@ -20,7 +20,7 @@ REPEAT_PERIOD = 10.0
 class Hop:
     """One handler's run. Every copy of the context holds this same object, so a lapse reaches them all."""
 
-    __slots__ = ("deadline", "previous_attempts", "repeat_until", "latest", "rate_limited")
+    __slots__ = ("deadline", "previous_attempts", "repeat_until", "latest", "rate_limited", "detached_blocks")
 
     def __init__(self, deadline: float, previous_attempts: int, now: float) -> None:
         self.deadline = deadline
@@ -28,6 +28,7 @@ class Hop:
         self.repeat_until = now + REPEAT_PERIOD if previous_attempts else -NEVER
         self.latest: GiveUp | None = None  # None if the latest call succeeded
         self.rate_limited = False  # some call was
+        self.detached_blocks: list[None] = []  # one entry for each that is open; threads may share it
 
     def lapse(self) -> None:
         self.deadline = NEVER
@@ -111,11 +112,18 @@ class deadline:
 
 @contextlib.contextmanager
 def detached() -> Iterator[None]:
-    """Run work that must outlive the caller: it inherits no deadline or override, and keeps the trace."""
+    """Run work that must outlive the caller: it inherits no deadline or override, and keeps the trace.
+
+    A server puts off cancelling its handler while such a block is open.
+    """
+    hop = current_scope.get().hop
+    open_blocks = [] if hop is None else hop.detached_blocks
+    open_blocks.append(None)
     token = current_scope.set(_EMPTY)
     try:
         yield
     finally:
+        open_blocks.pop()
         leave(token)
 
 

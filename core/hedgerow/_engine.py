@@ -144,7 +144,7 @@ class Engine:
         self._previous -= outcome.unprocessed
         if outcome.wait is not None:
             self._held_until = max(self._held_until, now + outcome.wait)
-        if route.budget is not None and (transient or outcome.stop):
+        if route.budget is not None and ((transient and route.attempts > 1) or outcome.stop):
             route.budget.failed()
         if outcome.out_of_time:
             # A limit that the engine does not know of, such as a client library's, may have cut it short.

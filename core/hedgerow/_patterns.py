@@ -10,7 +10,7 @@ from hedgerow._settings import Policy
 
 Policies = Policy | Mapping[str, Policy] | None
 
-_GRPC = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*/(\*|[A-Za-z_]\w*)", re.ASCII)
+GRPC_PATTERN = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*/(\*|[A-Za-z_]\w*)", re.ASCII)
 _HTTP = re.compile(r"([A-Z][A-Z-]*|\*) (/(\*|[^/*\s?#{}]*))+")
 
 
@@ -25,7 +25,7 @@ class Match(NamedTuple):
 
 def check_pattern(pattern: object) -> None:
     if not isinstance(pattern, str) or not (
-        pattern == "*" or _GRPC.fullmatch(pattern) or _HTTP.fullmatch(pattern)
+        pattern == "*" or GRPC_PATTERN.fullmatch(pattern) or _HTTP.fullmatch(pattern)
     ):
         raise ConfigError(
             f"malformed pattern {pattern!r}; expected 'pkg.Service/Method', 'pkg.Service/*', "

@@ -61,6 +61,8 @@ class _FunctionCall(Call):
     def _enter(self, attempt: Attempt) -> Any:
         """The function is a handler to the calls that it makes: they see its limit and its attempt count."""
         hop = self._hops[attempt.number] = Hop(attempt.expires, attempt.previous, attempt.started)
+        if self._scope.hop is not None:
+            hop.detached_blocks = self._scope.hop.detached_blocks
         return current_scope.set(Scope(self._scope.limit, hop, self._scope.changes))
 
     def _succeeded(self, attempt: Attempt) -> Outcome:

@@ -57,11 +57,10 @@ class Progress:
             self.end(None)
             return
         self.answered.set()
-        if isinstance(rpc, grpc.Call) and not rpc.add_callback(self._winner_ended):
-            self._winner_ended()
+        if hasattr(rpc, "add_done_callback"):  # else it is an interceptor's generator, and its reader ends it
+            rpc.add_done_callback(self._winner_ended)
 
-    def _winner_ended(self) -> None:
-        rpc = self.call.winner()
+    def _winner_ended(self, rpc: Any) -> None:
         if rpc.code() is not grpc.StatusCode.OK:
             self.end(rpc if isinstance(rpc, Exception) else LocalRpcError(rpc.code(), rpc.details(), rpc))
             return

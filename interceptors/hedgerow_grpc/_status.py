@@ -31,7 +31,7 @@ def outcome_of(error: Exception) -> Outcome:
     status: Any = error
     if not isinstance(error, grpc.RpcError) or not hasattr(error, "trailing_metadata"):
         return LOCAL
-    if status.details() in _CALLERS_MISTAKES and not status.debug_error_string():
+    if status.details() in _CALLERS_MISTAKES:
         return LOCAL
     trailers = tuple(status.trailing_metadata() or ())
     headers = as_headers(trailers)

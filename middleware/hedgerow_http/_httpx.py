@@ -1,5 +1,6 @@
 """The adapter for httpx and httpx2, blocking and async. `library` is whichever module the client is from."""
 
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -78,11 +79,13 @@ class _Call(HttpCall):
 
     def prepare(self, attempt: Attempt) -> Any:
         original = self._request
-        if attempt.number > 1 and self._rewind is not None:
-            self._rewind()
         # `copy.copy` would drop the stream.
         request = object.__new__(type(original))
         vars(request).update(vars(original))
+        if attempt.number > 1 and self._rewind is not None:
+            self._rewind()
+            if isinstance(file := getattr(original.stream, "_stream", None), io.IOBase):
+                request.stream = type(original.stream)(file)  # httpx2 lets a stream be read once only
         request.headers = original.headers.copy()
         self.stamp(attempt, request.headers)
         request.extensions = dict(original.extensions)

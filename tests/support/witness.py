@@ -143,7 +143,11 @@ class GrpcWitness(Witness):
         for number in range(step.messages if step.messages is not None else step.answer == "ok" and not echo):
             if not pause(step.gap):
                 return
-            yield Note(text=str(number + 1) if step.messages else "+".join(arrival.body))
+            try:
+                yield Note(text=str(number + 1) if step.messages else "+".join(arrival.body))
+            except GeneratorExit:
+                arrival.cancelled = True
+                raise
         trailers = list(step.headers)
         if step.stop or step.wait is not None:
             trailers.append(("grpc-retry-pushback-ms", "-1" if step.stop else str(int(step.wait * 1000))))

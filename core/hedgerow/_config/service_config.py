@@ -11,7 +11,7 @@ from hedgerow._config.messages import expected, suggestion
 from hedgerow._errors import ConfigError
 from hedgerow._log import logger
 from hedgerow._outcome import GRPC_CODES
-from hedgerow._patterns import _GRPC
+from hedgerow._patterns import GRPC_PATTERN
 from hedgerow._settings import Hedge, Policy
 
 MOST_ATTEMPTS = 5
@@ -164,7 +164,7 @@ def _pattern(name: _Object) -> str:
     if method == "*":
         raise ConfigError(f"{name.key('method')} cannot be '*'; leave it out to name the whole service")
     pattern = f"{service}/{method or '*'}"
-    if not _GRPC.fullmatch(pattern):
+    if not GRPC_PATTERN.fullmatch(pattern):
         what = "a service such as 'pkg.Service', with or without a method such as 'Get'"
         raise expected(name.place, what, pattern)
     return pattern

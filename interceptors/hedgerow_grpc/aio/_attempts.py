@@ -1,6 +1,7 @@
 """Attempts on an asyncio channel."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -70,6 +71,7 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
         self.written = 0  # messages that some attempt has sent
         self.closed = False
         self._changed = asyncio.Event()
+        self._first_statuses: dict[Any, grpc.aio.AioRpcError] = {}
 
     def notify(self) -> None:
         self._changed.set()
@@ -94,6 +96,8 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
         rpc = await self.open(attempt, self._messages(replay, replay.begin()) if replay else self.request)
         self.notify()
         try:
+            if replay is not None:
+                rpc.add_done_callback(lambda _: self._keep_first_status(rpc))
             if self.endpoint.response_streaming:
                 self.responses = aiter(rpc)
             if await rpc.initial_metadata():
@@ -111,8 +115,19 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
             raise
         return SUCCESS
 
+    def _keep_first_status(self, rpc: Any) -> None:
+        # By the next turn of the loop it may be gone. The call is done, so the coroutine does not suspend.
+        with contextlib.closing(status_of(rpc)) as reading:
+            try:
+                reading.send(None)
+            except StopIteration as read:
+                self._first_statuses[rpc] = read.value
+
     async def unmasked(self, rpc: Any) -> grpc.aio.AioRpcError:
-        """When a write meets an ended call, grpcio reports its own error until the real status arrives."""
+        """When a write meets an ended call, grpcio sets an error of its own, before or after the real one."""
+        first = self._first_statuses.get(rpc)
+        if first is not None and first.details() != _MASKED:
+            return first
         for _ in range(int(STATUS_LAG / 0.002)):
             if await rpc.details() != _MASKED:
                 break

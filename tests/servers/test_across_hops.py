@@ -1,0 +1,240 @@
+"""The rules across hops, through every kind of server, with a gRPC and an HTTP dependency below."""
+
+import time
+
+import pytest
+import requests
+from opentelemetry import trace
+
+import hedgerow
+from hedgerow import Budget, Policy, Retry
+from hedgerow.testing import virtual_clock
+from protos.witness_pb2 import Note
+from tests.support import eventually
+from tests.support.servers import KINDS, serving
+from tests.support.witness import DOWN, HANG, Step
+
+TIMEOUT = "x-request-timeout-ms"
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=["grpc-plain", "requests"])
+def adapter(request):
+    return request.param
+
+
+@pytest.fixture
+def below(adapter, connect, caplog):
+    """Makes a function that calls the witness, and raises if that fails."""
+
+    def make(policy=None):
+        client = connect(policy or Policy(retry=Retry(initial_backoff=0.001)))
+
+        def call():
+            if adapter == "requests":
+                client.client.get(client.origin).raise_for_status()
+            else:
+                client.stub.Read(Note())
+
+        return call
+
+    return make
+
+
+def handled(call, answer, headers=None):
+    def work():
+        try:
+            call()
+        except Exception:
+            return answer, headers or {}
+
+    return work
+
+
+async def test_no_deadline_is_none_and_none_leaks_into_the_next_request(kind):
+    seen = []
+    async with serving(kind, lambda: seen.append(hedgerow.remaining())) as ask:
+        for _ in range(6):
+            await ask([(TIMEOUT, "5000")])
+            await ask()
+    assert seen[1::2] == [None] * 6
+    assert all(4 < seconds <= 4.98 for seconds in seen[::2])
+
+
+async def test_the_smallest_header_wins_and_junk_is_ignored(kind):
+    junk = ["-5", "", "nan", "inf", "1e3", "9" * 40, "12ms"]
+    cases = [
+        ([(TIMEOUT, "9000"), (TIMEOUT, "3000")], 3),
+        ([(TIMEOUT, "9000"), ("connect-timeout-ms", "2000")], 2),
+        ([("x-envoy-expected-rq-timeout-ms", "4000"), (TIMEOUT, "junk")], 4),
+        ([(TIMEOUT, "99000")], 8),
+        *(([(TIMEOUT, value), ("x-previous-attempts", value)], 8) for value in junk),
+    ]
+    seen = []
+    async with serving(kind, lambda: seen.append(hedgerow.remaining()), timeout=8) as ask:
+        assert {(await ask(headers)).answer for headers, _ in cases} == {"ok"}
+    assert [round(seconds + 0.45) for seconds in seen] == [seconds for _, seconds in cases]
+
+
+async def test_a_request_that_is_out_of_time_is_refused(kind):
+    runs = []
+    async with serving(kind, lambda: runs.append(1)) as ask:
+        assert (await ask([(TIMEOUT, "0")])).answer == "deadline"
+    assert not runs
+
+
+async def test_untrusted_headers_are_ignored(kind, below, witness):
+    witness.script(DOWN)
+    async with serving(kind, below(), trust_headers=False) as ask:
+        assert (await ask([(TIMEOUT, "0"), ("x-previous-attempts", "2")])).answer == "ok"
+    assert witness.count == 2
+
+
+async def test_the_deadline_is_passed_on_and_its_end_is_reported(kind, below, witness):
+    witness.script(HANG)
+    async with serving(kind, below()) as ask:
+        seen = await ask([(TIMEOUT, "400")])
+    assert (seen.answer, seen.stop) == ("deadline", False)
+    assert witness.arrivals[0].timeout <= 0.38
+
+
+async def test_a_thread_that_outlives_the_deadline_fails_its_next_call(kind, below, witness):
+    call, errors = below(), []
+
+    def work():
+        time.sleep(0.3)
+        try:
+            call()
+        except hedgerow.DeadlineExceeded as error:
+            errors.append(error)
+            raise
+
+    async with serving(kind, work, timeout=0.1) as ask:
+        assert (await ask()).answer == "deadline"
+        await eventually(lambda: errors)
+    assert witness.count == 0
+
+
+async def test_detached_work_finishes_in_the_same_trace(kind, below, witness, spans):
+    witness.script(Step(delay=0.5))
+    async with serving(kind, hedgerow.detached()(below()), tracer_provider=spans.provider) as ask:
+        await ask([(TIMEOUT, "100")])
+        await eventually(lambda: len(spans.ended) == 3)
+    assert spans.reasons == ["ok"] and len({span.context.trace_id for span in spans.ended}) == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "policy", "stop", "wait"),
+    [
+        (DOWN, None, True, None),
+        (DOWN, Policy(budget=Budget(reserve=0)), True, None),
+        (DOWN, Policy(retry=None), False, None),
+        (Step("unavailable", stop=True), None, True, None),
+        (Step("unavailable", wait=0.01), None, False, 0.01),
+        (Step("rate_limited", wait=45), None, False, 45),
+        (Step("unavailable", unprocessed=True), None, True, None),
+    ],
+)
+async def test_a_give_up_becomes_unavailable_with_its_advice(kind, below, witness, step, policy, stop, wait):
+    witness.script(then=step)
+    async with serving(kind, below(policy)) as ask:
+        seen = await ask()
+    assert (seen.answer, seen.stop, seen.wait) == ("unavailable", stop, wait)
+    assert "x-request-unprocessed" not in seen.headers
+
+
+async def test_a_handlers_own_failure_keeps_its_headers_and_gains_the_advice(kind, below, witness):
+    witness.script(then=DOWN)
+    async with serving(kind, handled(below(), "internal", {"x-request-unprocessed": "true"})) as ask:
+        seen = await ask()
+    assert (seen.answer, seen.stop, seen.headers["x-own"]) == ("internal", True, "kept")
+    assert "x-request-unprocessed" not in seen.headers
+
+
+@pytest.mark.parametrize("answer", ["ok", "not_found"])
+async def test_other_answers_get_no_advice(kind, below, witness, answer):
+    witness.script(then=DOWN)
+    async with serving(kind, handled(below(), answer)) as ask:
+        seen = await ask()
+    assert (seen.answer, seen.stop) == (answer, False)
+
+
+async def test_the_cause_counts_before_the_latest_call(kind, below, witness):
+    witness.script(DOWN, DOWN, DOWN)
+    call = below()
+
+    def work():
+        try:
+            call()
+        finally:
+            call()
+
+    async with serving(kind, work) as ask:
+        assert (await ask()).stop
+
+
+async def test_any_other_error_stays_the_frameworks(kind, below, witness, caplog):
+    witness.script(Step("not_found"))
+    async with serving(kind, below()) as ask:
+        assert (await ask()).answer == "internal"
+        await eventually(lambda: any(record.levelname == "ERROR" for record in caplog.records))
+    caplog.clear()
+
+
+@pytest.mark.parametrize("header", [("x-previous-attempts", "2"), ("x-envoy-attempt-count", "3")])
+async def test_the_handler_of_a_repeat_does_not_retry_for_ten_seconds(kind, below, witness, header):
+    witness.script(then=DOWN)
+    call = handled(below(), "unavailable")
+    with virtual_clock() as clock:
+        async with serving(kind, lambda: [call(), clock.advance(10.1), call()][-1]) as ask:
+            await ask([header])
+    assert [arrival.headers.get("x-previous-attempts") for arrival in witness.arrivals] == [
+        "2",
+        None,
+        "1",
+        "2",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["asgi-inside", "asgi-around"])
+async def test_a_429_that_a_write_relays_says_stop(kind, below, witness):
+    witness.script(then=Step("rate_limited", wait=60))
+    async with serving(kind, handled(below(), "rate_limited")) as ask:
+        read, write = await ask(), await ask(method="POST")
+    assert (read.stop, read.headers["retry-after"], write.stop) == (False, "60", True)
+
+
+async def test_a_server_span_continues_the_callers_trace(kind, spans):
+    parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+    async with serving(kind, lambda: ("unavailable", {}), tracer_provider=spans.provider) as ask:
+        await ask([("traceparent", parent)])
+        await eventually(lambda: spans.ended)
+    (span,) = spans.ended
+    assert (span.kind, span.parent.span_id, span.status.is_ok) == (
+        trace.SpanKind.SERVER,
+        0xB7AD6B7169203331,
+        False,
+    )
+    if kind.startswith("grpc"):
+        assert (span.name, span.attributes["rpc.status_code"]) == ("test.Test/Work", "UNAVAILABLE")
+    else:
+        assert (span.name, span.attributes["http.response.status_code"]) == ("GET /work/{name}", 503)
+    assert "secret" not in span.to_json()
+
+
+async def test_without_an_sdk_the_callers_trace_is_still_passed_on(kind, connect, witness):
+    parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+    client = connect(tracer_provider=None)
+
+    def work():
+        client.client.get(client.origin) if isinstance(client.client, requests.Session) else client.stub.Read(
+            Note()
+        )
+
+    async with serving(kind, work) as ask:
+        await ask([("traceparent", parent)])
+    assert witness.arrivals[0].headers["traceparent"] == parent
