@@ -112,7 +112,7 @@ async def test_a_handler_outlasts_the_attempt_timeout_and_its_lease(start, kind,
     """The retries go to another worker, which knows of the handler only from its lease."""
     one, other = await start(lease=0.6), await start(lease=0.6)
     work.then = lambda text: time.sleep(2) or "slow"
-    policy = hedgerow.Policy(safety="keyed", attempt_timeout=0.8)
+    policy = hedgerow.Policy(safety="keyed", attempt_timeout=0.8, retry=hedgerow.Retry(attempts=5))
     client = hedgerow_client(kind, [one.address, other.address], policy)
     reply = await client.write("tea", headers=ANN)
     await client.close()

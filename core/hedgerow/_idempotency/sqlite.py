@@ -85,7 +85,7 @@ class SqliteStore:
             # A file that has vanished is not made afresh: every key in it would run again.
             uri = f"{self._path.as_uri()}?mode=rw"
             connection = sqlite3.connect(
-                uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+                uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
             try:
                 connection.execute("PRAGMA synchronous = FULL")  # a claim must outlast a power cut
