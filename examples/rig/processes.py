@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-STOP_SECONDS = 5
 
 
 def start(command, **options):
@@ -17,12 +16,13 @@ def start(command, **options):
     return subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, start_new_session=True, **options)
 
 
-def stop(*children):
+def stop(*children, seconds=5):
+    """Ask them to end, and kill any that takes longer than `seconds`."""
     for child in children:
         for pipe in filter(None, (child.stdin, child.stdout)):
             with contextlib.suppress(BrokenPipeError):
                 pipe.close()
-    give_up = time.monotonic() + STOP_SECONDS
+    give_up = time.monotonic() + seconds
     for child in children:
         try:
             child.wait(max(give_up - time.monotonic(), 0))

@@ -87,7 +87,7 @@ async def main(python):
                 await asyncio.sleep(1)
                 phoenix.check_alive()
         finally:
-            processes.stop(phoenix.process)
+            processes.stop(phoenix.process, seconds=20)
 
 
 if __name__ == "__main__":
