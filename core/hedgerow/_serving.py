@@ -11,6 +11,7 @@ from hedgerow._context import Hop, Scope, current_scope, leave
 from hedgerow._errors import ConfigError, DeadlineExceeded
 from hedgerow._outcome import GiveUp, Status, Trouble, give_up_behind, marked
 from hedgerow._settings import Shedding, check_kind, check_limit
+from hedgerow._shared import shared
 from hedgerow._shedding import Limiter, Permit
 from hedgerow._telemetry import Protocol, Telemetry, end_span, result_attributes, type_name
 
@@ -62,7 +63,7 @@ class Server:
         check_flag("trust_headers", trust_headers)
         self.protocol = protocol
         self.timeout = timeout or NEVER
-        self.limiter = Limiter(shedding) if shedding else None
+        self.limiter = shared(Limiter, shedding, scope=object()) if shedding else None
         self.trust_headers = trust_headers
         self.telemetry = Telemetry(tracer_provider, meter_provider)
 
@@ -131,15 +132,26 @@ class Request(Hop):
     def expired(self) -> bool:
         return self.deadline <= _clock.now()
 
-    def admit(self) -> None:
+    def admit(self, route: str | None, *, pooled: bool = False) -> None:
         """Take a place, or set `shed`. A request that is out of time is refused anyway, and needs none."""
         limiter = self._server.limiter
         if limiter is not None and not self.expired():
-            self._permit = limiter.admit(_clock.now(), repeat=self.previous_attempts > 0)
+            repeat = self.previous_attempts > 0
+            self._permit = limiter.admit(_clock.now(), route, repeat=repeat, pooled=pooled)
             self.shed = self.refused = self._permit is None
 
+    async def admit_on_loop(self, route: str | None, *, pooled: bool = False) -> None:
+        assert self._server.limiter is not None
+        verdict = self._server.limiter.hold(repeat=self.previous_attempts > 0)
+        if verdict is None or await verdict:
+            self.admit(route, pooled=pooled)
+        else:
+            self.shed = self.refused = True
+
     def refusal(self) -> GiveUp | None:
-        """Why the handler must not run, if so."""
+        """Why the handler must not run, if so. Ask when it is about to."""
+        if self._permit is not None and not self._permit.start(_clock.now()):
+            self.shed = self.refused = True
         if self.shed:
             assert self._server.limiter is not None
             return GiveUp("budget", "unavailable", self._server.limiter.wait_hint())
@@ -147,9 +159,9 @@ class Request(Hop):
 
     def release(self) -> None:
         """Give back the place. A response that has begun to stream needs none."""
-        if self._permit is not None:
-            self._permit.release(_clock.now())
-            self._permit = None
+        permit, self._permit = self._permit, None
+        if permit is not None:
+            permit.release(_clock.now(), timed_out=self.expired())
 
     def advice(self, status: Status, error: BaseException | None) -> tuple[float | None, bool]:
         """The wait and the stop to pass on with a failed answer."""

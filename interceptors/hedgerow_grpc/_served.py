@@ -46,8 +46,8 @@ class Served:
         self._trailers: tuple[Any, ...] | None = None
         self._aborted = False
         self.hedgerow = Request(server, as_headers(details.invocation_metadata), stream=self._stream)
-        if not details.method.startswith(_HEALTH):
-            self.hedgerow.admit()
+        self.sheddable = server.limiter is not None and not details.method.startswith(_HEALTH)
+        self.route = None if self._stream else self._name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
@@ -95,9 +95,10 @@ class Served:
             request.shorten(seconds, _clock.now())
         attributes = {"rpc.system.name": "grpc", "rpc.method": self._name} if request.observed() else None
         request.enter(self._name, attributes)
+        refusal = request.refusal()
         if self._stream:
             request.release()
-        return request.refusal()
+        return refusal
 
     def refuse(self, refusal: GiveUp) -> Any:
         code, details = _ANSWERS[refusal.trouble]

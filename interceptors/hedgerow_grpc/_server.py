@@ -26,12 +26,12 @@ class ServerInterceptor(grpc.ServerInterceptor):
         handler = continuation(handler_call_details)
         if handler is None:
             return None
-        served = Served(self._server, handler_call_details, handler)
+        served, behavior = Served(self._server, handler_call_details, handler), behavior_of(handler)
+        if served.sheddable:
+            served.hedgerow.admit(served.route, pooled=not hasattr(behavior, "experimental_thread_pool"))
         if not served.hedgerow.shed:
-            return with_behavior(
-                handler, wrap_blocking(served, behavior_of(handler), handler.response_streaming)
-            )
-        refuse: Any = wrap_blocking(served, behavior_of(handler), False)
+            return with_behavior(handler, wrap_blocking(served, behavior, handler.response_streaming))
+        refuse: Any = wrap_blocking(served, behavior, False)
         refuse.experimental_thread_pool = self._refusals
         # As a stream, it does not hold the thread to wait for a request that it will not read.
         return grpc.stream_stream_rpc_method_handler(refuse)

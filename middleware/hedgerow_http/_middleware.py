@@ -1,5 +1,6 @@
 """The ASGI middleware."""
 
+import re
 import sys
 from collections.abc import Collection
 from typing import Unpack
@@ -13,6 +14,13 @@ from hedgerow_http._responder import Responder
 HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
 
 _RESPONDER = "hedgerow.responder"
+_DIGIT = re.compile("[0-9]")
+
+
+def _likely_route(scope: Scope) -> str:
+    """Routing is yet to come. A segment with a digit in it is taken for a parameter."""
+    segments = scope["path"].split("/", 8)[:8]
+    return "/".join([scope["method"], *("*" if _DIGIT.search(part) else part for part in segments)])
 
 
 def _remember_django_error(**signal: object) -> None:
@@ -62,7 +70,7 @@ class HedgerowMiddleware:
             safe = DECLARED_SAFETY.get(scope["method"]) == "read"
             responder = Responder(self._server, scope, receive, send, cancellable=safe or self._cancel_writes)
             if self._server.limiter is not None and not self._is_health_check(scope):
-                responder.request.admit()
+                await responder.request.admit_on_loop(_likely_route(scope))
             scope[_RESPONDER] = responder
             try:
                 await responder.run(self.app)

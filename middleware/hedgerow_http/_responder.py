@@ -155,8 +155,8 @@ class Responder:
         kind = message["type"]
         if kind == "http.response.start":
             self._status = message["status"]
-            self.request.lapse()
             self.request.release()
+            self.request.lapse()
             if message["status"] >= 400:
                 message = {**message, "headers": self._with_advice(message, self.request.error or error)}
             elif not isinstance(headers := message.get("headers", ()), list | tuple) or any(

@@ -68,9 +68,12 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
             return None
         served, behavior = Served(self._server, handler_call_details, handler), behavior_of(handler)
         # grpcio tells the kinds of handler apart by these same tests, so each wrapper keeps its kind.
-        if inspect.isasyncgenfunction(behavior):
+        generator, coroutine = inspect.isasyncgenfunction(behavior), inspect.iscoroutinefunction(behavior)
+        if served.sheddable:
+            await served.hedgerow.admit_on_loop(served.route, pooled=not (generator or coroutine))
+        if generator:
             wrapper = _wrap_generator(served, behavior)
-        elif inspect.iscoroutinefunction(behavior) or served.hedgerow.shed:
+        elif coroutine or served.hedgerow.shed:
             wrapper = _wrap_coroutine(served, behavior)
         else:
             wrapper = wrap_blocking(served, behavior, handler.response_streaming)

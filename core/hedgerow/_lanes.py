@@ -1,0 +1,204 @@
+"""Finds a queue inside the handlers, such as that of a connection pool, from their latency alone.
+
+Slow is not overloaded. What marks a queue is that latency and backlog climb together while throughput stays
+flat, or that they end in timeouts. Until then there is no limit at all. Each cut of the limit is then an
+experiment: if latency does not follow it down, the service has become slower, and that is its new normal.
+"""
+
+import math
+import statistics
+from collections import OrderedDict, deque
+from typing import NamedTuple
+
+from hedgerow._backlogs import Gate
+
+# A period closes once it has lasted this long and has this many samples. It keeps only the newest.
+_PERIOD, _FEWEST_SAMPLES, _MOST_SAMPLES = 0.25, 10, 256
+# A backlog smaller than this comes about by chance.
+_BACKLOG = 16
+_LOWEST_LIMIT = 2.0
+_STALL = 0.7
+# The limit goes once nothing has been refused for this long.
+_CALM = 3.0
+# How long the usual latency takes to follow a rise that nothing else explains.
+_DRIFT = 60.0
+# Routes that are typically faster than the first bound, or slower than the second, have their own lanes.
+_QUICK, _SLOW = 0.01, 1.0
+# Latency within this of the usual is no cause for concern.
+_SLACK = 0.05
+# A route is strained after this many late answers in a row.
+_STREAK = 4
+KEPT_ROUTES = 1024
+
+
+class _Period(NamedTuple):
+    latency: float  # the median of the answers, or of the timeouts if there were only those
+    rate: float  # answers a second
+    carried: float  # the concurrency that those answers account for, by Little's law
+    backlog: int
+
+
+class Lane(Gate):
+    """The concurrency limit of routes of about the same speed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: set[int] = set()
+        self.limit = math.inf
+        self.troubled_since = -math.inf  # while there is no trouble, every route is in the lane
+        self._troubled_at = self._changed = -math.inf
+        self._usual = 0.0  # the median latency with no queue, once known
+        self._climb: list[_Period] = []  # each a step above the one before
+        self._failing_for = 0.0
+        self._before_cuts: tuple[float, float] | None = None  # the limit and the latency
+        self._cuts_helped = False
+        self._opened: float | None = None
+        self._answered = self._timed_out = self._strained = 0
+        self._answers: deque[float] = deque(maxlen=_MOST_SAMPLES)
+        self._timeouts: deque[float] = deque(maxlen=_MOST_SAMPLES)
+
+    def relax(self, now: float) -> None:
+        if now - max(self.refused_at, self._changed, self._troubled_at) > _CALM:
+            self.limit, self.troubled_since = math.inf, -math.inf
+
+    def has_room(self, now: float, repeat: bool) -> bool:
+        return self.fits(len(self.places), self.limit, now, repeat)
+
+    def record(self, admitted: float, now: float, timed_out: bool, *, strained: bool) -> None:
+        latency = now - admitted
+        # One from before a change says nothing of the present limit.
+        if admitted < self._changed or (timed_out and not 0 < self._usual < latency):
+            return
+        (self._timeouts if timed_out else self._answers).append(latency)
+        self._timed_out += timed_out
+        self._answered += not timed_out
+        self._strained += strained
+        if self._opened is None:
+            self._opened = now
+        if self._answered + self._timed_out < _FEWEST_SAMPLES:
+            return
+        if not self._usual:  # the very first answers have met no queue, even under overload
+            self._usual = max(statistics.median(self._answers), 1e-6)
+        # After a change the quickest answers come first, so the slower ones need time to be heard.
+        if now - self._opened >= max(_PERIOD, self._usual):
+            self._close_period(now, now - self._opened)
+            self._opened = None
+            self._answered = self._timed_out = self._strained = 0
+            self._answers.clear()
+            self._timeouts.clear()
+
+    def _close_period(self, now: float, seconds: float) -> None:
+        rate = self._answered / seconds
+        carried = rate * statistics.fmean(self._answers or [0])
+        period = _Period(statistics.median(self._answers or self._timeouts), rate, carried, len(self.places))
+        goal = 1.25 * self._usual + _SLACK
+        if self._timed_out > 0.1 * self._answered:
+            goal = min(goal, (self._usual + statistics.median(self._timeouts)) / 2)
+        self._failing_for = self._failing_for + seconds if self._timed_out > self._answered else 0
+        if self.limit < math.inf:
+            self._steer(period, goal, now, seconds)
+        elif self._saturated(period, goal):
+            carried = max(step.carried for step in (*self._climb, period))
+            self._climb.clear()
+            self._before_cuts, self._cuts_helped = (period.backlog, period.latency), False
+            self._set_limit(min(carried, period.backlog) * max(goal / period.latency, 0.5), now)
+            self._note_trouble(now)
+        elif self._strained > 0.2 * (self._answered + self._timed_out):
+            self._note_trouble(now)
+        if self._answers and period.latency < self._usual:
+            self._usual += (period.latency - self._usual) / 4
+        elif self._answers and self.limit == math.inf:
+            self._usual += (period.latency - self._usual) * min(seconds / _DRIFT, 0.05)
+
+    def _note_trouble(self, now: float) -> None:
+        self._troubled_at = now
+        if self.troubled_since == -math.inf:
+            self.troubled_since = now
+
+    def _saturated(self, period: _Period, goal: float) -> bool:
+        climb, late = self._climb, period.latency > goal
+        # Timeouts that come with no climb before them may be a stall, which passes by itself.
+        if self._failing_for > (0 if len(climb) > 1 else _STALL) and late and period.backlog >= _BACKLOG:
+            return True
+        if not late:
+            climb.clear()
+        elif not climb or period.latency < 0.8 * climb[-1].latency or period.rate > 1.3 * climb[0].rate:
+            climb[:] = [period]
+        elif period.latency > 1.1 * climb[-1].latency and period.backlog > 1.1 * climb[-1].backlog:
+            climb.append(period)
+            del climb[2:-8]
+            return (
+                len(climb) > 3
+                and period.latency > 1.5 * climb[1].latency
+                and period.backlog > 1.5 * climb[1].backlog + _BACKLOG
+            )
+        return False
+
+    def _steer(self, period: _Period, goal: float, now: float, seconds: float) -> None:
+        gain = goal / max(period.latency, 1e-6)
+        limit, latency = self._before_cuts or (math.inf, math.inf)
+        if gain >= 1:
+            self._before_cuts, self._cuts_helped = None, True
+            if self.refused_at >= now - seconds:
+                self._set_limit(self.limit * min(1 + (gain - 1) / 2, 2) + 0.5, now)
+        elif period.latency < 0.8 * latency:
+            self._before_cuts, self._cuts_helped = (self.limit, period.latency), True
+            self._set_limit(self.limit * max(gain, 0.5), now)
+        elif self._answers and self.limit <= max(0.55 * limit, _LOWEST_LIMIT) and not self._failing_for:
+            self._usual, self._before_cuts = period.latency, None
+            self._set_limit(limit if self._cuts_helped else math.inf, now)
+        else:
+            self._set_limit(self.limit * max(gain, 0.5), now)
+
+    def _set_limit(self, limit: float, now: float) -> None:
+        self.limit, self._changed = max(limit, _LOWEST_LIMIT), now
+
+
+class _Habit:
+    """What is known of one route."""
+
+    __slots__ = ("samples", "typical", "streak", "strained_at")
+
+    def __init__(self) -> None:
+        self.samples = self.streak = 0
+        self.typical = _QUICK  # the geometric mean of its latency
+        self.strained_at = -math.inf
+
+
+class Lanes:
+    """Sorts routes by speed, so that long polls and cached answers neither hide a queue nor pay for it."""
+
+    def __init__(self) -> None:
+        self._lanes = (Lane(), Lane(), Lane())
+        self._habits: OrderedDict[int, _Habit] = OrderedDict()
+
+    def of(self, route: int, now: float) -> Lane | None:
+        """None for a route that has kept its own pace while others in its lane have not."""
+        habit = self._habits.get(route)
+        lane = self._lanes[1] if habit is None else self._lane(habit)
+        lane.relax(now)
+        if habit and habit.samples >= _FEWEST_SAMPLES and habit.strained_at < lane.troubled_since - _CALM:
+            return None
+        return lane
+
+    def record(self, route: int, admitted: float, now: float, timed_out: bool) -> None:
+        latency = max(now - admitted, 1e-6)
+        habit = self._habits.setdefault(route, _Habit())
+        self._habits.move_to_end(route)
+        if len(self._habits) > KEPT_ROUTES:
+            self._habits.popitem(last=False)
+        if timed_out and latency < 1.1 * habit.typical + 0.02:  # its caller was just impatient
+            return
+        late = timed_out or (habit.samples > 0 and latency > 2 * habit.typical + _SLACK)
+        habit.streak = habit.streak + 1 if late else 0
+        if habit.streak >= _STREAK:
+            habit.strained_at = now
+        # A queue must not carry a route out of the lane that limits it.
+        if not timed_out and not (habit.samples and self._lane(habit).limit < math.inf):
+            habit.samples = min(habit.samples + 1, 10_000)
+            habit.typical *= (latency / habit.typical) ** (1 / habit.samples)
+        if lane := self.of(route, now):
+            lane.record(admitted, now, timed_out, strained=habit.streak >= _STREAK)
+
+    def _lane(self, habit: _Habit) -> Lane:
+        return self._lanes[(habit.typical >= _QUICK) + (habit.typical > _SLOW)]
