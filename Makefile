@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint protos
+.PHONY: demo test lint bench traces protos
 
 demo: $(VENV)/.demo protos
 	$(BIN)/python -m examples.demo
@@ -14,6 +14,18 @@ lint: $(VENV)/.test protos
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+bench: $(VENV)/.bench protos
+	$(BIN)/python -m benchmarks $(ARGS)
+
+traces: $(VENV)/.demo protos .venv-phoenix/.installed
+	$(BIN)/python -m examples.traces --phoenix-python .venv-phoenix/bin/python
+
+# In an environment of its own, because a newer OpenTelemetry SDK breaks it.
+.venv-phoenix/.installed:
+	$(PYTHON) -m venv .venv-phoenix
+	.venv-phoenix/bin/python -m pip install --quiet arize-phoenix==20.26.1 opentelemetry-sdk==1.45.0
+	@touch $@
 
 # Always compiled afresh: generated code runs only with a protobuf as new as its compiler.
 protos: $(VENV)/.demo

@@ -1,5 +1,6 @@
 """The accounts that retries and hedges are paid from. Each is shared by all calls to a target."""
 
+import math
 import threading
 
 from hedgerow._a6 import Throttle
@@ -16,10 +17,22 @@ class BudgetAccount:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._window = Window(self._settings.window)
+        self._uncounted = 0
+        self._counted_at = self._count_by = -math.inf
 
     def succeeded(self, now: float) -> None:
-        with self._lock:
-            self._window.add(now, 1)
+        # Every call comes through here, so most skip the lock. A race can miscount a few.
+        if now >= self._count_by:
+            with self._lock:
+                self._count(now)
+        self._uncounted += 1
+
+    def _count(self, now: float) -> None:
+        successes, self._uncounted = self._uncounted, 0
+        if successes:
+            self._window.add(self._counted_at, successes)
+        self._window.add(now)
+        self._counted_at, self._count_by = now, now + self._settings.window / 100
 
     def failed(self) -> None:
         """A failure only fails to earn."""
@@ -38,7 +51,7 @@ class BudgetAccount:
             return max(self._allowance(now) - self._window.bad, 0)
 
     def _allowance(self, now: float) -> float:
-        self._window.add(now)
+        self._count(now)
         return self._settings.ratio * self._window.surely_good() + self._settings.reserve
 
 

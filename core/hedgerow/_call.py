@@ -60,6 +60,8 @@ class Call(abc.ABC):
         inherited = 0
         if hop is not None and hop.previous_attempts and _clock.now() < hop.repeat_until:
             inherited = hop.previous_attempts
+        if LONGEST < deadline < NEVER:
+            deadline = min(deadline, _clock.now() + LONGEST)
         self.engine = Engine(route, deadline, inherited, random.random)
 
     @abc.abstractmethod
@@ -85,7 +87,7 @@ class Call(abc.ABC):
     def wire_headers(self, attempt: Attempt, seconds: float) -> dict[str, str]:
         headers = {}
         if seconds < NEVER:
-            headers[_wire.TIMEOUT] = str(int(min(max(seconds, 0.0), LONGEST) * 1000))
+            headers[_wire.TIMEOUT] = str(int(seconds * 1000)) if seconds > 0 else "0"
         if attempt.previous:
             headers[_wire.PREVIOUS_ATTEMPTS] = str(attempt.previous)
         if trace_context := attempt.context or context.get_current():

@@ -62,16 +62,20 @@ class CallTelemetry:
         attempt.context = trace.set_span_in_context(attempt.span, self._context)
 
     def attempt_ended(self, call: "Call", attempt: Attempt, outcome: Outcome) -> None:
-        result = result_attributes(call.protocol, _status(call, outcome), failure_name(outcome, attempt.error))
+        if outcome.result == "ok":
+            name, result = "ok", result_attributes(call.protocol, outcome.status, None)
+        else:
+            name, failure = outcome_name(outcome), failure_name(outcome, attempt.error)
+            result = result_attributes(call.protocol, _status(call, outcome), failure)
         if (metrics := self._metrics) is not None:
             described = call.describe(attempt)
             if call.protocol == "http" and outcome.result != "cancelled":
                 seconds = _clock.now() - attempt.started
                 metrics.http_client.record(seconds, metrics.client_labels(described) | result)
-            kind = {"hedgerow.attempt.kind": attempt.kind, "hedgerow.attempt.outcome": outcome_name(outcome)}
+            kind = {"hedgerow.attempt.kind": attempt.kind, "hedgerow.attempt.outcome": name}
             metrics.attempts.add(1, self._own_labels(call) | kind)
         if attempt.span is not None:
-            result["hedgerow.attempt.outcome"] = outcome_name(outcome)
+            result["hedgerow.attempt.outcome"] = name
             if outcome.wait is not None:
                 result["hedgerow.attempt.wait_hint"] = outcome.wait
             end_span(attempt.span, result)
@@ -105,7 +109,9 @@ class CallTelemetry:
         attributes = {"hedgerow.target": call.engine.route.target}
         if call.protocol == "grpc":
             attributes["rpc.method"] = call.name
-        return self._metrics.client_labels(attributes)
+        labels = self._metrics.client_labels(attributes)
+        self._metrics.targets.add(labels["hedgerow.target"])
+        return labels
 
     def _count(
         self, call: "Call", reason: StopReason, outcome: Outcome | None, failure: str | None, fell_back: bool

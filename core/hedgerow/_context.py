@@ -48,7 +48,8 @@ class Scope:
         self.changes = changes
 
     def deadline(self) -> float:
-        return self.limit if self.hop is None else min(self.limit, self.hop.deadline)
+        hop = self.hop
+        return self.limit if hop is None or self.limit < hop.deadline else hop.deadline
 
 
 _EMPTY = Scope()

@@ -98,7 +98,9 @@ class Engine:
         kind: Kind = "first"
         if attempts:
             kind = "hedge" if running or route.non_fatal is not None else "retry"
-        expires = min(self.deadline, now + route.attempt_timeout)
+        expires = now + route.attempt_timeout
+        if expires > self.deadline:
+            expires = self.deadline
         attempt = Attempt(len(attempts) + 1, kind, replica, self._previous, now, expires, epoch)
         self._previous += 1
         attempts.append(attempt)

@@ -51,6 +51,8 @@ class Metrics:
         self.client_labels = LabelTable()
         self.server_labels = LabelTable()
         self._gauge_labels = LabelTable()
+        # Those called with this provider that have labels of their own. The gauges name no others.
+        self.targets: set[str] = set()
         self.rpc_client = histogram(
             "rpc.client.call.duration", description="gRPC calls, all attempts included"
         )
@@ -81,13 +83,20 @@ class Metrics:
         accounts = [(s.left(now), s.target) for s in _shared.everything() if isinstance(s, Account)]
         # Of those that share labels the last is kept, so the emptiest comes last.
         for left, target in sorted(accounts, reverse=True):
-            yield Observation(left, self._gauge_labels({"hedgerow.target": target}))
+            yield Observation(left, self._gauge({"hedgerow.target": target}))
 
     def _observe_breakers(self, options: CallbackOptions) -> Iterable[Observation]:
         circuits = [state for state in _shared.everything() if isinstance(state, Circuit)]
         for circuit in sorted(circuits, key=lambda circuit: _BREAKER_STATES[circuit.state]):
             labels = {"hedgerow.target": circuit.target, "hedgerow.replica": circuit.replica}
-            yield Observation(_BREAKER_STATES[circuit.state], self._gauge_labels(labels))
+            yield Observation(_BREAKER_STATES[circuit.state], self._gauge(labels))
+
+    def _gauge(self, labels: Labels) -> Labels:
+        return (
+            self._gauge_labels(labels)
+            if labels["hedgerow.target"] in self.targets
+            else dict.fromkeys(labels, OTHER)
+        )
 
 
 # A provider takes each gauge once, and its label tables must outlive any one client.

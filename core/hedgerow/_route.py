@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from hedgerow._a6 import A6Policy, A6Retry
 from hedgerow._breaker import Circuit
 from hedgerow._budget import Account, BudgetAccount, ThrottleAccount
-from hedgerow._clock import NEVER
+from hedgerow._clock import LONGEST, NEVER
 from hedgerow._latency import Latency
 from hedgerow._outcome import RETRIED_BY_DEFAULT, STILL_RUNNING, Outcome
 from hedgerow._patterns import Match
@@ -55,7 +55,9 @@ class Route:
         self.retry = retry = policy.retry
         self.hedge = hedge = policy.hedge if safety == "read" and not stream else None
         # A stream's adapter times the first response itself, as only it knows when the wait begins.
-        self.attempt_timeout = NEVER if stream else policy.attempt_timeout or NEVER
+        self.attempt_timeout = (
+            NEVER if stream or not policy.attempt_timeout else min(policy.attempt_timeout, LONGEST)
+        )
         self.exact_pushback = isinstance(retry, A6Retry)
 
         a6 = policy if isinstance(policy, A6Policy) else None

@@ -23,27 +23,30 @@ class Telemetry:
         check_kind("meter_provider", meter_provider, metrics.MeterProvider)
         self._tracer_provider = tracer_provider
         self._meter_provider = meter_provider
-        self._seen_tracer_provider: object = None
-        self._seen_meter_provider: object = None
+        self._globals_seen: object = None
+        self._active = False
         self.tracer: trace.Tracer | None = None
         self.metrics: Metrics | None = None
 
     def active(self) -> bool:
         """Bring `tracer` and `metrics` up to date, and say whether there is either."""
-        if self.tracer is None:
+        # The public getters search the environment on every call while no provider is set.
+        current: object
+        try:
+            current = (trace._TRACER_PROVIDER, metrics._internal._METER_PROVIDER)
+        except AttributeError:  # a later release may move them
+            current = (trace.get_tracer_provider(), metrics.get_meter_provider())
+        if current != self._globals_seen:
             tracers = self._tracer_provider or trace.get_tracer_provider()
-            if tracers is not self._seen_tracer_provider:
-                if not isinstance(tracers, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-                    self.tracer = tracers.get_tracer("hedgerow")
-                self._seen_tracer_provider = tracers
-        if self.metrics is None:
+            if not isinstance(tracers, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+                self.tracer = tracers.get_tracer("hedgerow")
             meters = self._meter_provider or metrics.get_meter_provider()
-            if meters is not self._seen_meter_provider:
-                # The API's own providers, the placeholder and the no-op, record nothing.
-                if not type(meters).__module__.startswith("opentelemetry.metrics."):
-                    self.metrics = metrics_of(meters)
-                self._seen_meter_provider = meters
-        return self.tracer is not None or self.metrics is not None
+            # The API's own providers, the placeholder and the no-op, record nothing.
+            if not type(meters).__module__.startswith("opentelemetry.metrics."):
+                self.metrics = metrics_of(meters)
+            self._active = self.tracer is not None or self.metrics is not None
+            self._globals_seen = current
+        return self._active
 
 
 def result_attributes(protocol: Protocol, status: Status | None, error_type: str | None) -> dict[str, Any]:

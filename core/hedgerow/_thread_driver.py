@@ -93,7 +93,7 @@ def run(call: BlockingCall) -> Any:
     except BaseException:
         call.abandon()
         raise
-    return deliver(call)
+    return call.result() if engine.reason == "ok" else deliver(call)
 
 
 def deliver(call: Call) -> Any:

@@ -1,6 +1,10 @@
 """Attempts on a blocking channel."""
 
+import contextlib
+import contextvars
+import queue
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +12,7 @@ import grpc
 
 from hedgerow._engine import Attempt
 from hedgerow._errors import blend
-from hedgerow._outcome import Outcome
+from hedgerow._outcome import TIMEOUT, Outcome
 from hedgerow._thread_driver import BlockingCall
 from hedgerow_grpc._call import GrpcCall, Stamped
 from hedgerow_grpc._errors import LocalRpcError
@@ -21,8 +25,7 @@ class _Metadata(tuple[Any, ...], Stamped):
 
 
 class BlockingGrpcCall(GrpcCall, BlockingCall):
-    def stamp(self, metadata: Any) -> Stamped:
-        return _Metadata(metadata)
+    stamp = _Metadata
 
     def status_as(
         self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
@@ -31,17 +34,21 @@ class BlockingGrpcCall(GrpcCall, BlockingCall):
         return error
 
     def interrupt(self, attempt: Attempt) -> None:
-        # An inner interceptor may have put a plain generator in the call's place.
-        if hasattr(attempt.handle, "cancel"):
+        if attempt.handle is not None:
             attempt.handle.cancel()
 
 
 class UnaryCall(BlockingGrpcCall):
     needs_threads = False
 
+    wants_call = False
+
     def send(self, attempt: Attempt) -> Outcome:
-        start = self.endpoint.callables[attempt.replica].with_call
-        attempt.value, attempt.handle = self.invoke(start, attempt, self.request)
+        start = self.endpoint.callables[attempt.replica]
+        if self.wants_call:
+            attempt.value, attempt.handle = self.invoke(start.with_call, attempt, self.request)
+        else:
+            attempt.value = self.invoke(start, attempt, self.request)
         return SUCCESS
 
     def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
@@ -57,6 +64,24 @@ class UnaryCall(BlockingGrpcCall):
         attempt.handle.add_done_callback(ended)
 
 
+class _Generated:
+    """A plain generator that an inner interceptor put in the call's place.
+
+    It keeps one context, whichever thread reads it, as the interceptor may hold a span open across yields.
+    """
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._run = contextvars.copy_context().run
+
+    def __next__(self) -> Any:
+        return self._run(next, self._generator)
+
+    def cancel(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is being read, and cannot be reached
+            self._run(getattr(self._generator, "close", tuple))
+
+
 class _Feed:
     """Gives each attempt's thread the caller's messages. The caller's iterator is read once, on demand."""
 
@@ -67,12 +92,13 @@ class _Feed:
         self._pulling = False
         self._failure: Exception | None = None
 
-    def messages(self, cursor: Cursor, over: threading.Event) -> Iterator[Any]:
+    def messages(self, cursor: Cursor, over: "queue.SimpleQueue[bool]") -> Iterator[Any]:
         while (message := self._next(cursor)) is not END:
             if message is None:
                 # To end now would tell a call that is still open that the upload is whole.
-                over.wait()
-                return
+                if over.get():
+                    return
+                raise RuntimeError("the attempt was abandoned")  # the only way left to cancel it
             yield message
 
     def _next(self, cursor: Cursor) -> Any:
@@ -114,25 +140,28 @@ class StreamCall(StreamingCall, BlockingGrpcCall):
     """Each attempt waits for its first response on a thread, as grpcio has no other way to wait for it."""
 
     _feed: _Feed | None = None
+    # Opening the call may not return until it has ended.
+    blocks = False
 
     def prepare(self) -> None:
         super().prepare()
         self.headed: Attempt | None = None  # the latest attempt that got empty headers
-        self._over: dict[int, threading.Event] = {}
+        # Tells each attempt's feed that it is over, and whether grpcio knows.
+        self._over: defaultdict[int, queue.SimpleQueue[bool]] = defaultdict(queue.SimpleQueue)
         if self.replay is not None:
             self._feed = _Feed(self.replay, self.request)
 
     def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
-        over = self._over[attempt.number] = threading.Event()
         if self._feed is not None and self.replay is not None:
             with self._feed.changed:
-                self.request = self._feed.messages(self.replay.begin(), over)
+                self.request = self._feed.messages(self.replay.begin(), self._over[attempt.number])
         super().start(attempt, done)
 
     def send(self, attempt: Attempt) -> Outcome:
         streams = self.endpoint.response_streaming
         start = self.endpoint.callables[attempt.replica]
-        rpc = attempt.handle = self.invoke(start if streams else start.future, attempt, self.request)
+        rpc = self.invoke(start if streams else start.future, attempt, self.request)
+        attempt.handle = rpc if hasattr(rpc, "cancel") else _Generated(rpc)
         if attempt.outcome is not None:  # it lost while it was starting
             self.interrupt(attempt)
         if isinstance(rpc, grpc.Call) and rpc.initial_metadata():
@@ -151,18 +180,15 @@ class StreamCall(StreamingCall, BlockingGrpcCall):
 
     def interrupt(self, attempt: Attempt) -> None:
         super().interrupt(attempt)
-        if hasattr(attempt.handle, "cancel") and attempt.number in self._over:
-            self._over[attempt.number].set()
+        if attempt.handle is not None or self.blocks:
+            self._over[attempt.number].put(isinstance(attempt.handle, grpc.Call))
 
     def discard(self, attempt: Attempt) -> None:
-        self.interrupt(attempt)
-        if hasattr(attempt.handle, "close"):
-            attempt.handle.close()
-        self._over[attempt.number].set()
+        super().interrupt(attempt)
+        self._over[attempt.number].put(True)
 
     def close(self) -> None:
         """The call has ended: let go of the threads that feed it."""
         self.retire()
-        last = self.engine.last
-        if last is not None and (last.handle is not None or last.error is not None):
-            self._over[last.number].set()
+        if (last := self.engine.last) is not None and last.outcome is not TIMEOUT:
+            self._over[last.number].put(True)

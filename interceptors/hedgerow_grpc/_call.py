@@ -10,13 +10,16 @@ from google.protobuf.message import Message
 
 from hedgerow import _clock, _wire
 from hedgerow._call import Call
-from hedgerow._clock import LONGEST, NEVER
+from hedgerow._clock import NEVER
 from hedgerow._context import current_scope
 from hedgerow._engine import Attempt
 from hedgerow._errors import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow._outcome import CANCELLED, Outcome
 from hedgerow_grpc._client import TWICE, GrpcClient, Method
 from hedgerow_grpc._status import SUCCESS, outcome_of
+
+# The arguments of a call that follow `timeout` and `metadata`, in grpcio's order.
+OPTIONS = ("credentials", "wait_for_ready", "compression")
 
 _REPLACED = (_wire.TIMEOUT, _wire.PREVIOUS_ATTEMPTS)
 
@@ -48,6 +51,8 @@ def snapshot(request: Any) -> Any:
 class GrpcCall(Call):
     protocol = "grpc"
     times_itself = True
+    # Makes pairs into the kind of metadata that the channel takes.
+    stamp: Callable[[Any], Stamped]
 
     def __init__(
         self, endpoint: Endpoint, request: Any, timeout: float | None, metadata: Any, options: dict[str, Any]
@@ -60,10 +65,13 @@ class GrpcCall(Call):
         else:
             method = client.method(endpoint.path, stream)
         now = _clock.now()
-        deadline = min(scope.deadline(), now + method.timeout)
-        if timeout is not None:
-            deadline = min(deadline, now + timeout if timeout > 0 else now)
-        elif deadline == NEVER:
+        seconds = method.timeout
+        if timeout is not None and not timeout >= seconds:
+            seconds = timeout if timeout > 0 else 0.0
+        deadline = scope.deadline()
+        if now + seconds < deadline:
+            deadline = now + seconds
+        elif deadline == NEVER and timeout is None:
             deadline = now + method.default_timeout
         super().__init__(method.name, method.route, client.telemetry, scope, deadline)
         self.safety_fix = method.safety_fix
@@ -84,10 +92,6 @@ class GrpcCall(Call):
             self._metadata.append((_wire.IDEMPOTENCY_KEY, str(uuid.uuid4())))
 
     @abc.abstractmethod
-    def stamp(self, metadata: Any) -> Stamped:
-        """The pairs, as the kind of metadata that the channel takes."""
-
-    @abc.abstractmethod
     def status_as(
         self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
     ) -> Exception:
@@ -99,7 +103,7 @@ class GrpcCall(Call):
         metadata: Any = headers.items()
         if self._metadata:
             metadata = [*(pair for pair in self._metadata if pair[0] not in headers), *metadata]
-        timeout = None if seconds == NEVER else min(seconds, LONGEST)
+        timeout = None if seconds == NEVER else seconds
         return start(request, timeout=timeout, metadata=self.stamp(metadata), **self.options)
 
     def describe(self, attempt: Attempt | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import grpc
 from hedgerow import _thread_driver
 from hedgerow._patterns import Policies
 from hedgerow_grpc._blocking import StreamCall, UnaryCall
-from hedgerow_grpc._call import Endpoint, snapshot
+from hedgerow_grpc._call import OPTIONS, Endpoint, snapshot
 from hedgerow_grpc._channels import Replicas
 from hedgerow_grpc._client import GrpcClient, GrpcOptions, as_replicas
 from hedgerow_grpc._errors import Finished
@@ -27,24 +27,29 @@ class _MultiCallable:
 
     def _call(
         self,
-        kind: Callable[..., Any],
+        kind: Any,
         request: Any,
         timeout: float | None = None,
         metadata: Any = None,
-        credentials: grpc.CallCredentials | None = None,
-        wait_for_ready: bool | None = None,
-        compression: grpc.Compression | None = None,
+        *args: Any,
+        **options: Any,
     ) -> Any:
-        options = {"credentials": credentials, "wait_for_ready": wait_for_ready, "compression": compression}
-        return kind(self._endpoint, request, timeout, metadata, options)
+        return kind(
+            self._endpoint, request, timeout, metadata, dict(zip(OPTIONS, args, strict=False), **options)
+        )
 
 
 class _UnaryUnary(_MultiCallable, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
-    def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        return _thread_driver.run(self._call(UnaryCall, request, *args, **kwargs))
+    def __call__(
+        self, request: Any, timeout: float | None = None, metadata: Any = None, *args: Any, **options: Any
+    ) -> Any:
+        if args:
+            options.update(zip(OPTIONS, args, strict=False))
+        return _thread_driver.run(UnaryCall(self._endpoint, request, timeout, metadata, options))
 
     def with_call(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, grpc.Call]:
         call = self._call(UnaryCall, request, *args, **kwargs)
+        call.wants_call = True
         return _thread_driver.run(call), call.winner() or Finished(grpc.StatusCode.OK)
 
     def future(self, request: Any, *args: Any, **kwargs: Any) -> Any:

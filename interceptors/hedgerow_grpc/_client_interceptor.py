@@ -12,12 +12,11 @@ from hedgerow._errors import ConfigError
 from hedgerow._outcome import Outcome
 from hedgerow._patterns import Policies
 from hedgerow_grpc._blocking import StreamCall, UnaryCall
-from hedgerow_grpc._call import Endpoint, snapshot
+from hedgerow_grpc._call import OPTIONS, Endpoint, snapshot
 from hedgerow_grpc._channel import start_stream
 from hedgerow_grpc._client import GrpcClient, GrpcOptions, Ours
 from hedgerow_grpc._rpc import Rpc
 
-_OPTIONS = ("credentials", "wait_for_ready", "compression")
 _CANNOT_HEDGE = (
     "ClientInterceptor cannot hedge, because grpcio gives it no way to cancel the loser; "
     "use hedgerow_grpc.intercept_channel"
@@ -84,7 +83,7 @@ class ClientInterceptor(
     def _call(self, kind: Any, continuation: Any, details: Any, request: Any, *streaming: bool) -> Any:
         callables = [_Continuation(continuation, details.method)]
         endpoint = Endpoint(self._client, details.method, callables, streaming[0], streaming[1])
-        options = {name: getattr(details, name, None) for name in _OPTIONS}
+        options = {name: getattr(details, name, None) for name in OPTIONS}
         call = kind(endpoint, request, details.timeout, details.metadata, options)
         if call.engine.route.policy.hedge is not None:  # from an override
             raise ConfigError(_CANNOT_HEDGE)
@@ -104,6 +103,7 @@ class ClientInterceptor(
         self, continuation: Any, client_call_details: Any, request_iterator: Iterator[Any]
     ) -> Any:
         call = self._call(StreamCall, continuation, client_call_details, request_iterator, True, False)
+        call.blocks = True
         return start_stream(call, set())
 
     def intercept_stream_stream(

@@ -1,6 +1,7 @@
 """The part of an HTTP call that is the same for every client library. Each redirect hop is one call."""
 
 import contextvars
+import functools
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from hedgerow._errors import DeadlineExceeded
 from hedgerow._outcome import CANCELLED, TIMEOUT, Outcome
 from hedgerow._timers import from_finalizer
 from hedgerow_http._client import HttpClient, Origin
-from hedgerow_http._methods import method_attributes, redacted
+from hedgerow_http._methods import redacted
 
 # Libraries take zero to mean no limit, or no blocking.
 _SHORTEST = 0.0001
@@ -47,13 +48,19 @@ def shrunk(own: float | None, instant: float) -> float | None:
     """A library's own limit, made to end by `instant`."""
     if instant == NEVER:
         return own
-    return min(max(instant - _clock.now(), _SHORTEST), LONGEST if own is None else own)
+    left = instant - _clock.now()
+    if own is not None and own < left:
+        return own
+    return _SHORTEST if left < _SHORTEST else min(left, LONGEST)
+
+
+_success = functools.lru_cache(400)(functools.partial(Outcome, "ok"))
 
 
 def outcome_of(status: int, headers: Mapping[str, str]) -> Outcome:
     """Both libraries' headers ignore case and join repeated values."""
     if status < 400:
-        return Outcome("ok", status)
+        return _success(status)
     stop = _wire.says(headers, _wire.SHOULD_RETRY, "false")
     unprocessed = _wire.says(headers, _wire.UNPROCESSED, "true")
     return Outcome("status", status, _wire.read_retry_after(headers), stop, unprocessed)
@@ -76,9 +83,10 @@ class HttpCall(Call):
     ) -> None:
         """`read_limited`: the library has a read limit of its own. `in_memory`: so is the request's body."""
         self._path, _, self._query = path_and_query.partition("?")
-        self._method = method
         self.origin = origin
-        name, route, self.origins, self.safety_fix = client.destination(method, origin, self._path)
+        name, route, self.origins, self._attributes, self.safety_fix = client.destination(
+            method, origin, self._path
+        )
         exchange = current_exchange.get()
         if exchange is None or exchange.client is not client:
             exchange = Exchange(client, method, self._path)
@@ -109,19 +117,14 @@ class HttpCall(Call):
         ours = self.wire_headers(attempt, NEVER if self._by_default else attempt.expires - _clock.now())
         if self._key is not None:
             ours[_wire.IDEMPOTENCY_KEY] = self._key
-        if not attempt.previous:  # a proxy may have copied it from its own request
-            headers.pop(_wire.PREVIOUS_ATTEMPTS, None)
+        if _wire.PREVIOUS_ATTEMPTS in headers:  # a proxy may have copied it from its own request
+            del headers[_wire.PREVIOUS_ATTEMPTS]
         for name, value in ours.items():
             headers[name] = value
 
     def describe(self, attempt: Attempt | None) -> dict[str, Any]:
-        origin = self.origins[attempt.replica if attempt else 0]
-        attributes = method_attributes(self._method)
-        attributes["server.address"] = origin.host
-        attributes["server.port"] = origin.port
-        attributes["url.full"] = f"{origin}{self._path}" + (
-            f"?{redacted(self._query)}" if self._query else ""
-        )
+        attributes = self._attributes[attempt.replica if attempt else 0].copy()
+        attributes["url.full"] += f"{self._path}?{redacted(self._query)}" if self._query else self._path
         if resends := self._earlier_sends + (attempt.number - 1 if attempt else 0):
             attributes["http.request.resend_count"] = resends
         return attributes

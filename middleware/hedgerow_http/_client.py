@@ -3,14 +3,14 @@
 import functools
 import urllib.parse
 from collections.abc import Sequence
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from hedgerow._client import KEPT_ROUTES, Client, ClientOptions
 from hedgerow._context import current_scope
 from hedgerow._errors import ConfigError
 from hedgerow._patterns import Match, Policies
 from hedgerow._route import Route, resolve_safety
-from hedgerow_http._methods import DECLARED_SAFETY, span_name
+from hedgerow_http._methods import DECLARED_SAFETY, method_attributes, span_name
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -20,9 +20,10 @@ class Origin(NamedTuple):
     host: str
     port: int
 
-    @classmethod
-    def of(cls, scheme: str, host: str | None, port: int | None) -> "Origin":
-        return cls(scheme, host or "", port or _DEFAULT_PORTS.get(scheme, 0))
+    @staticmethod
+    @functools.lru_cache(KEPT_ROUTES)
+    def of(scheme: str, host: str | None, port: int | None) -> "Origin":
+        return Origin(scheme, host or "", port or _DEFAULT_PORTS.get(scheme, 0))
 
     @property
     def netloc(self) -> str:
@@ -53,6 +54,7 @@ class Destination(NamedTuple):
     name: str
     route: Route
     origins: Sequence[Origin]
+    attributes: Sequence[dict[str, Any]]  # of a span, for each origin
     safety_fix: str | None
 
 
@@ -100,4 +102,9 @@ class HttpClient(Client):
         fix = None
         if safety == "write" and policy.safety not in (None, "write"):
             fix = f"The pattern '*' never makes a write safe: name it, as in '{method} /orders/*'."
-        return Destination(span_name(method), route, origins, fix)
+        attributes = [
+            method_attributes(method)
+            | {"server.address": each.host, "server.port": each.port, "url.full": str(each)}
+            for each in origins
+        ]
+        return Destination(span_name(method), route, origins, attributes, fix)

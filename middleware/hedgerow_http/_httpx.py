@@ -13,7 +13,7 @@ from hedgerow._outcome import LOCAL, Outcome
 from hedgerow._patterns import Policies
 from hedgerow_http._call import Exchange, HttpCall, outcome_of, shrunk
 from hedgerow_http._client import HttpClient, Origin
-from hedgerow_http._httpx_streams import AsyncBody, BlockingBody, bound_sockets, io_deadline, stream_class
+from hedgerow_http._httpx_streams import AsyncBody, BlockingBody, bind_new_sockets, io_deadline, stream_class
 from hedgerow_http._uploads import rewinder
 
 # A connect limit ends this much before the attempt, so that the library can say that nothing was sent.
@@ -39,24 +39,24 @@ def _files(stream: Any) -> list[Any]:
 class _Limits(dict[str, float | None]):
     """The `timeout` extension. httpcore gets each limit as its phase starts, so they cannot add up."""
 
-    def __init__(self, own: dict[str, float | None], ends: dict[str, float]) -> None:
-        self._own = own
-        self._ends = ends
-        super().__init__({name: self.get(name) for name in (*own, *ends)})
+    attempt: Attempt
+    names: tuple[str, ...] = ()
 
     def get(self, name: str, default: Any = None) -> Any:
-        return shrunk(self._own.get(name, default), self._ends.get(name, NEVER))
+        own = dict.get(self, name, default)
+        if name not in self.names:
+            return own
+        end = self.attempt.expires
+        if name in ("pool", "connect"):
+            end -= min(_CONNECT_LEAD, (end - self.attempt.started) / 10)
+        return shrunk(own, end)
 
-    def restore(self) -> None:
-        """The body has a deadline of its own, which may yet lapse."""
-        self._ends = {}
-        self.clear()
-        self.update(self._own)
+    __getitem__ = get
 
 
 class _Call(HttpCall):
-    # The library's limits that must end with the attempt, beyond those on connecting.
-    io_limits: tuple[str, ...] = ()
+    # The library's limits that must end with the attempt.
+    shrunk_limits: tuple[str, ...] = ("pool", "connect")
 
     def __init__(self, transport: "_Transport", request: Any) -> None:
         self._transport, self._library, self._request = transport, transport.library, request
@@ -71,8 +71,8 @@ class _Call(HttpCall):
             read_limited=self._own_limits.get("read") is not None,
             in_memory=not files,
         )
-        self._rewind = rewinder(files)
-        self.engine.replayable = self._rewind is not None
+        self._rewind = rewinder(files) if files else None
+        self.engine.replayable = not files or self._rewind is not None
         if self.default_limit is not None:
             names = ("connect", "read", "write", "pool")
             self._own_limits = {name: self._own_limits.get(name) or self.default_limit for name in names}
@@ -86,13 +86,14 @@ class _Call(HttpCall):
             self._rewind()
             if isinstance(file := getattr(original.stream, "_stream", None), io.IOBase):
                 request.stream = type(original.stream)(file)  # httpx2 lets a stream be read once only
-        request.headers = original.headers.copy()
+        # Naming an encoding while ours are added spares httpx from trying each one on every header.
+        request.headers = self._library.Headers(original.headers, "latin-1")
         self.stamp(attempt, request.headers)
+        request.headers.encoding = None
         request.extensions = dict(original.extensions)
         if attempt.expires < NEVER or self.default_limit is not None:
-            connected = attempt.expires - min(_CONNECT_LEAD, (attempt.expires - attempt.started) / 10)
-            ends = {"pool": connected, "connect": connected} | dict.fromkeys(self.io_limits, attempt.expires)
-            request.extensions["timeout"] = _Limits(self._own_limits, ends)
+            request.extensions["timeout"] = limits = _Limits(self._own_limits)
+            limits.attempt, limits.names = attempt, self.shrunk_limits
         replica = self.origins[attempt.replica]
         if replica != self.origin:
             request.url = original.url.copy_with(host=replica.host, port=replica.port)
@@ -103,7 +104,8 @@ class _Call(HttpCall):
     def received(self, attempt: Attempt, request: Any, response: Any, body: type, stream: type) -> Outcome:
         attempt.value = response
         if isinstance(limits := request.extensions.get("timeout"), _Limits):
-            limits.restore()
+            limits.names = ()  # the body has a deadline of its own, which may yet lapse
+            del limits.attempt
         if response.is_closed:  # the transport has read it all
             self.has_body = False
         else:
@@ -145,14 +147,17 @@ class _Call(HttpCall):
 
 
 class _BlockingCall(_Call, _thread_driver.BlockingCall):
-    io_limits = ("read", "write")
+    shrunk_limits = ("pool", "connect", "read", "write")
 
     def send(self, attempt: Attempt) -> Outcome:
         request = self.prepare(attempt)
         if attempt.expires < NEVER:
-            request.extensions["trace"] = bound_sockets(request.extensions.get("trace"))
-        with io_deadline(lambda: attempt.expires):
+            bind_new_sockets(request.extensions)
+        token = io_deadline.set(lambda: attempt.expires)
+        try:
             response = self._transport.find(request.url).handle_request(request)
+        finally:
+            io_deadline.reset(token)
         return self.received(attempt, request, response, BlockingBody, self._library.SyncByteStream)
 
     def discard(self, attempt: Attempt) -> None:

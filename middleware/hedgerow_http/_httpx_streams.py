@@ -12,28 +12,14 @@ from hedgerow_http._call import Body, HttpCall, shrunk
 
 _WRITE_SIZE = 64 * 1024
 
-_io_deadline: contextvars.ContextVar[Callable[[], float] | None] = contextvars.ContextVar(
+# While it is set, the reads and writes that this thread makes on a bound socket end at its instant.
+io_deadline: contextvars.ContextVar[Callable[[], float] | None] = contextvars.ContextVar(
     "hedgerow.io_deadline", default=None
 )
 
 
-class io_deadline:
-    """Ends the reads and writes that this thread makes on a bound socket at `instant()`."""
-
-    __slots__ = ("_instant", "_token")
-
-    def __init__(self, instant: Callable[[], float]) -> None:
-        self._instant = instant
-
-    def __enter__(self) -> None:
-        self._token = _io_deadline.set(self._instant)
-
-    def __exit__(self, *exc_info: object) -> None:
-        _io_deadline.reset(self._token)
-
-
 def _limit(own: float | None) -> float | None:
-    instant = _io_deadline.get()
+    instant = io_deadline.get()
     return own if instant is None else shrunk(own, instant())
 
 
@@ -53,16 +39,21 @@ def bind(stream: Any) -> None:
     stream.read, stream.write = bound_read, bound_write
 
 
-def bound_sockets(users_trace: Callable[[str, Any], None] | None) -> Callable[[str, Any], None]:
-    """A `trace` extension that binds each new connection."""
+def bind_new_sockets(extensions: dict[str, Any]) -> None:
+    """Add a `trace` extension that binds the request's connection, if it is a new one."""
+    users_trace, connecting = extensions.get("trace"), False
 
     def trace(event: str, details: Any) -> None:
-        if event.endswith(("connect_tcp.complete", "connect_unix_socket.complete", "start_tls.complete")):
+        nonlocal connecting
+        connecting = connecting or ".connect_" in event
+        if not connecting:  # it is reused, and tracing is not free
+            extensions["trace"] = users_trace
+        elif event.endswith(("connect_tcp.complete", "connect_unix_socket.complete", "start_tls.complete")):
             bind(details["return_value"])
         if users_trace is not None:
             users_trace(event, details)
 
-    return trace
+    extensions["trace"] = trace
 
 
 @functools.cache
@@ -90,8 +81,11 @@ class BlockingBody(_Body):
         call, chunks = self.call, iter(self._stream)
         try:
             while not self._overdue():
-                with io_deadline(call.body_deadline):
+                token = io_deadline.set(call.body_deadline)
+                try:
                     chunk = next(chunks, None)
+                finally:
+                    io_deadline.reset(token)
                 if chunk is None:
                     return
                 yield chunk

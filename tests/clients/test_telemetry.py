@@ -91,7 +91,11 @@ async def test_each_attempt_is_a_span_that_sends_its_own_context(adapter, connec
 
 
 @pytest.mark.parametrize("adapter", ["httpx", "httpx-async", "grpc-plain", "grpc-future", "grpc-aio"])
-async def test_the_stock_client_instrumentation_joins_the_same_trace(adapter, connect, witness, spans):
+async def test_the_stock_client_instrumentation_joins_the_same_trace(
+    adapter, connect, witness, spans, monkeypatch
+):
+    # The blocking gRPC instrumentor ignores the provider that it is given.
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", spans.provider)
     kinds = {
         "httpx": HTTPXClientInstrumentor,
         "aio": GrpcAioInstrumentorClient,

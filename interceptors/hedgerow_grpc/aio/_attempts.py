@@ -19,12 +19,12 @@ _MASKED = "Internal error from Core"
 
 
 class _Metadata(grpc.aio.Metadata, Stamped):
-    pass
+    def __init__(self, pairs: Any) -> None:
+        super().__init__(*pairs)
 
 
 class AsyncGrpcCall(GrpcCall, AsyncCall):
-    def stamp(self, metadata: Any) -> Stamped:
-        return _Metadata(*metadata)
+    stamp = _Metadata
 
     def status_as(
         self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any

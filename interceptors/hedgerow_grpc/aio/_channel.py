@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import grpc
 
 from hedgerow._patterns import Policies
-from hedgerow_grpc._call import Endpoint, snapshot
+from hedgerow_grpc._call import OPTIONS, Endpoint, snapshot
 from hedgerow_grpc._channels import Replicas
 from hedgerow_grpc._client import GrpcClient, GrpcOptions, as_replicas
 from hedgerow_grpc.aio import _rpc
@@ -52,11 +52,10 @@ class _ManyRequests(_MultiCallable):
         request_iterator: Any = None,
         timeout: float | None = None,
         metadata: Any = None,
-        credentials: grpc.CallCredentials | None = None,
-        wait_for_ready: bool | None = None,
-        compression: grpc.Compression | None = None,
+        *args: Any,
+        **options: Any,
     ) -> Any:
-        options = {"credentials": credentials, "wait_for_ready": wait_for_ready, "compression": compression}
+        options.update(zip(OPTIONS, args, strict=False))
         return start(self._endpoint, self._live, request_iterator, timeout, metadata, options)
 
 
