@@ -191,7 +191,7 @@ def percentiles(latencies):
     if len(latencies) < 2:
         return "-"
     cuts = statistics.quantiles(latencies, n=100, method="inclusive")
-    return f"{cuts[49] * 1000:.1f} / {cuts[98] * 1000:.1f}"
+    return " / ".join(f"{cuts[percent - 1] * 1000:.0f}" for percent in (50, 90, 99))
 
 
 async def measure(case, seconds):
@@ -216,8 +216,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=10, help="the length of each overload (default 10)")
     arguments = parser.parse_args()
     print(
-        "| Server | Capacity (/s) | In time at 3x, bare | In time at 3x, shedding | Answer p50 / p99 (ms) "
-        "| Refusal p50 / p99 (ms) | Shed at 0.5x |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| Server | Capacity (/s) | In time at 3x, bare | In time at 3x, shedding "
+        "| Answer p50 / p90 / p99 (ms) "
+        "| Refusal p50 / p90 / p99 (ms) | Shed at 0.5x |\n|---|--:|--:|--:|--:|--:|--:|"
     )
     for case in arguments.case or CASES:
         asyncio.run(measure(case, arguments.seconds))

@@ -84,7 +84,7 @@ class PoolQueue(Gate):
 # After an arrival the loop is watched turn by turn, then in naps. The first turns are that request's own, and
 # a later one that is this brief did nothing. Naps leave the CPU to the thread that feeds grpc.aio's loop.
 _OWN_TURNS, _TURNS, _EMPTY_TURN, _NAP = 2, 8, 0.0002, 0.001
-# The loop has caught up once it has idled this long and, unless arrivals are held, for this share of the watch.
+# The loop has caught up once it has idled this long and, with nothing held, for this share of the watch.
 _IDLE, _IDLE_SHARE = 0.003, 0.1
 # A first hold waits longer, since on a crowded machine the thread that feeds the loop may be slow to run.
 _FIRST_IDLE = 0.02
@@ -103,7 +103,7 @@ class LoopQueue:
 
     So when the loop has not caught up for a while, arrivals are held instead of run. That costs next to
     nothing, and the whole queue comes in at once. What the loop can soon do goes on; the rest is refused.
-    Belongs to one loop's thread. Its only callback ends by itself when the loop catches up.
+    Belongs to one loop's thread. Its one callback or timer ends by itself when the loop catches up.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, clock: Callable[[], float]) -> None:
@@ -209,7 +209,7 @@ class LoopQueue:
     def _let_go(self, room: int) -> int:
         """First attempts go before repeats, and of those the newest, which have the most time left."""
         held, self._held = [entry for entry in self._held if not entry[1].done()], []
-        chosen = {verdict for _, verdict in sorted(reversed(held), key=lambda entry: entry[0])[:room]}
+        chosen = {verdict for _, verdict in sorted(held[::-1], key=lambda entry: entry[0])[:room]}
         for _, verdict in held:
             verdict.set_result(verdict in chosen)
         return len(chosen)

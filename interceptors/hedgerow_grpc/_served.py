@@ -7,6 +7,8 @@ from typing import Any
 import grpc
 
 from hedgerow import _clock, _wire
+from hedgerow._errors import ConfigError
+from hedgerow._idempotency.release import current_release
 from hedgerow._outcome import GiveUp, Trouble
 from hedgerow._serving import Request, Server, uncaught
 from hedgerow_grpc._status import Pairs, as_headers
@@ -90,6 +92,9 @@ class Served:
     def begin(self, context: Any) -> GiveUp | None:
         """Make the request ambient. Give the reason to refuse it, if there is one."""
         self._context, request = context, self.hedgerow
+        if release_key := current_release.get():  # set only while a keyed handler runs
+            release_key()
+            raise ConfigError("IdempotencyInterceptor must be after ServerInterceptor")
         seconds = context.time_remaining()
         if seconds is not None and seconds < _NO_DEADLINE:
             request.shorten(seconds, _clock.now())

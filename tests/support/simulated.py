@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import heapq
 import itertools
 import math
@@ -129,7 +130,7 @@ def serve_on_loop(visits, *, one_by_one, overhead=0.0002, background=0.0):
         now += 1e-5 + background
         calls, ready[:] = ready[:], []
         while pending and pending[0].sent <= now and not (one_by_one and turn % 2):
-            calls.append(lambda visit=pending.popleft(): arrive(visit))
+            calls.append(functools.partial(arrive, pending.popleft()))
             if one_by_one:
                 break
         for call in calls:

@@ -1,0 +1,206 @@
+"""A fleet meets a 30 s outage, in virtual time, under four ways of retrying.
+
+10,000 clients call an edge, which calls an API, which calls a service, which calls a database. Each of the
+four calling layers makes up to three attempts. Every call is Hedgerow's real one, and every process has its
+own budget. The first three strategies have no budget, and pass nothing between layers.
+
+The database is no Hedgerow server. It refuses everything during the outage. Otherwise it serves in order, at
+four times the normal load, and does not notice that a caller has left. Calls to it wait 1 s for an answer.
+Recovery turns on whether its queue can be longer than that, so both cases are run. Nothing else has a limit
+or a timeout.
+"""
+
+import argparse
+import collections
+import heapq
+import itertools
+import logging
+import random
+import types
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from hedgerow import Policy, Retry, _clock
+from hedgerow._call import Call
+from hedgerow._clock import NEVER
+from hedgerow._context import Scope
+from hedgerow._engine import Engine
+from hedgerow._outcome import OK, TIMEOUT, Outcome
+from hedgerow._route import Route
+from hedgerow._serving import Request, Server
+from hedgerow.testing import reset
+
+PROCESSES = (10_000, 4, 4, 4)  # clients, edge, API, service
+RATE = 100  # requests a second, from all clients together
+CAPACITY, DATABASE_TIMEOUT, ROUND_TRIP = 4 * RATE, 1.0, 0.002
+QUEUES = (0.5, 2.0)  # the longest wait that the database accepts
+DOWN, UP, END = 10, 40, 90
+REFUSED = Outcome("status", 503)
+# Each with its retry, whether its waits are jittered, and its colour. Full jitter halves a wait on
+# average, so it starts from twice as much.
+STRATEGIES = {
+    "Fixed waits": (Retry(initial_backoff=0.5, multiplier=1), False, "#d55e00"),
+    "Backoff alone": (Retry(initial_backoff=0.5), False, "#e69f00"),
+    "Backoff with jitter": (Retry(initial_backoff=1.0), True, "#56b4e9"),
+    "Hedgerow's defaults": (None, True, "#007a5a"),
+}
+
+
+class SimulatedCall(Call):
+    protocol = "http"
+    describe = classify = own_error = None  # no attempt raises, and no span is recorded
+
+
+class Fleet:
+    def __init__(self, strategy, queue):
+        self.queue = queue
+        retry, self.jittered, _ = STRATEGIES[strategy]
+        self.hedgerow = retry is None
+        settings = {} if self.hedgerow else {"retry": retry, "budget": None}
+        policies = [Policy(**settings)] * 3 + [Policy(attempt_timeout=DATABASE_TIMEOUT, **settings)]
+        self.routes = [
+            [Route(policy, "read", target=f"{layer} {i}", name="GET") for i in range(processes)]
+            for layer, (policy, processes) in enumerate(zip(policies, PROCESSES, strict=True))
+        ]
+        self.server = Server("http")
+        self.now = self.free_at = 0.0
+        self.events, self.order = [], itertools.count()
+        # By the second: requests at the database, clients' requests, and those of them that were answered.
+        self.load, self.asked, self.prompt, self.answered = (collections.Counter() for _ in range(4))
+
+    def at(self, instant, action, *arguments):
+        heapq.heappush(self.events, (instant, next(self.order), action, arguments))
+
+    def run(self):
+        _clock.now = lambda: self.now
+        random.seed(1)
+        arrivals, instant = random.Random(2), 0.0
+        while (instant := instant + arrivals.expovariate(RATE)) < END:
+            self.at(instant, self.client)
+        while self.events and self.now < END + 2:
+            self.now, _, action, arguments = heapq.heappop(self.events)
+            action(*arguments)
+
+    def client(self):
+        began = self.now
+        self.asked[int(began)] += 1
+
+        def done(outcome):
+            self.answered[int(began)] += outcome is OK
+            self.prompt[int(began)] += outcome is OK and self.now - began <= 2
+
+        self.call(0, None, done)
+
+    def call(self, layer, request, done):
+        route = random.choice(self.routes[layer])
+        call = SimulatedCall("GET", route, self.server.telemetry, Scope(NEVER, request), NEVER)
+        if not self.jittered:
+            call.engine = Engine(route, NEVER, 0, lambda: 1.0)
+        self.attempt(layer, call, done)
+
+    def attempt(self, layer, call, done):
+        attempt = call.start_attempt()
+
+        def ended(outcome):
+            attempt.value = types.SimpleNamespace()
+            call.end_attempt(attempt, outcome)
+            if call.engine.reason is None:
+                self.at(call.engine.wake_at, self.attempt, layer, call, done)
+                return
+            if self.hedgerow:
+                call.result()  # leaves what the handler is to tell its own caller
+            done(outcome)
+
+        if layer == len(PROCESSES) - 1:
+            self.database(attempt, ended)
+        elif self.hedgerow:
+            self.hedgerow_handler(layer + 1, call.wire_headers(attempt, NEVER), ended)
+        else:
+            self.call(layer + 1, None, lambda outcome: ended(OK if outcome is OK else REFUSED))
+
+    def hedgerow_handler(self, layer, headers, reply):
+        request = Request(self.server, headers)
+
+        def answer(outcome):
+            wait, stop = request.advice(503, None)
+            reply(OK if outcome is OK else Outcome("status", 503, wait, stop))
+
+        self.call(layer, request, answer)
+
+    def database(self, attempt, reply):
+        now = self.now
+        self.load[int(now)] += 1
+        if DOWN <= now < UP or self.free_at - now > self.queue:
+            self.at(now + ROUND_TRIP, reply, REFUSED)
+            return
+        self.free_at = max(self.free_at, now) + 1 / CAPACITY
+        arrives = self.free_at + ROUND_TRIP
+        self.at(min(arrives, attempt.expires), reply, OK if arrives < attempt.expires else TIMEOUT)
+
+
+def simulate(strategy, queue):
+    """By the second: the database's load as a multiple of normal, and the share answered within 2 s."""
+    logging.getLogger("hedgerow").disabled = True
+    reset()
+    fleet = Fleet(strategy, queue)
+    fleet.run()
+    load = [fleet.load[second] / RATE for second in range(END)]
+    prompt = [fleet.prompt[second] / fleet.asked[second] for second in range(END)]
+    outage = range(DOWN, UP)
+    return load, prompt, sum(fleet.answered[s] for s in outage) / sum(fleet.asked[s] for s in outage)
+
+
+def plot(results, path):
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    panels = figure.subplots(2, len(QUEUES), sharex=True, sharey="row", height_ratios=(3, 2))
+    seconds = [second + 0.5 for second in range(END)]
+    for queue, (above, below) in zip(QUEUES, panels.T, strict=True):
+        for rank, (strategy, (_, _, colour)) in enumerate(STRATEGIES.items()):
+            load, prompt, _ = results[strategy, queue]
+            width = 3.9 - 0.8 * rank  # wider lines go underneath, so that those that coincide all show
+            above.plot(seconds, load, color=colour, linewidth=width)
+            below.plot(seconds, [100 * share for share in prompt], color=colour, linewidth=width)
+        for axes in (above, below):
+            axes.axvspan(DOWN, UP, color="0.92", zorder=0)
+            axes.spines[["top", "right"]].set_visible(False)
+        above.axhline(CAPACITY / RATE, color="0.4", linestyle=":")
+        above.text(END, CAPACITY / RATE, "capacity", ha="right", va="bottom", color="0.3")
+        above.text((DOWN + UP) / 2, 130, "database down", ha="center", va="top", color="0.3")
+        above.set(yscale="log", ylim=(0.6, 140))
+        above.set_yticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
+        above.set_title(
+            f"The database queues up to {queue:g} s; callers wait {DATABASE_TIMEOUT:g} s", size=11
+        )
+        below.set(xlim=(0, END), xlabel="Seconds")
+    panels[0][0].set_ylabel("Load on the database (times normal)")
+    panels[1][0].set_ylabel("Answered within 2 s (%)")
+    figure.suptitle("10,000 clients, four layers that retry, a 30 s outage (simulated)")
+    figure.legend(above.lines[:4], STRATEGIES, loc="outside lower center", ncols=4, frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/images/fleet.png")
+    path = parser.parse_args().plot
+    with ProcessPoolExecutor(2) as pool:
+        runs = {(name, queue): pool.submit(simulate, name, queue) for queue in QUEUES for name in STRATEGIES}
+    results = {case: run.result() for case, run in runs.items()}
+    print(
+        "| Database queue | Strategy | Mean load in the outage | Peak load "
+        "| Until 99% are answered within 2 s | Outage's requests answered by the end |"
+    )
+    print("|--:|---|--:|--:|--:|--:|")
+    for (strategy, queue), (load, prompt, answered) in results.items():
+        recovered = max(second for second in range(END) if prompt[second] < 0.99) + 1
+        recovery = f"{recovered - UP} s" if recovered < END else f"not in {END - UP} s"
+        mean = sum(load[DOWN:UP]) / (UP - DOWN)
+        print(f"| {queue:g} s | {strategy} | {mean:.2f}x | {max(load):.1f}x | {recovery} | {answered:.0%} |")
+    plot(results, path)
+
+
+if __name__ == "__main__":
+    main()
