@@ -406,7 +406,8 @@ async def mixed_calls(calls, replicas, ledger, spans):
     yield at_most("Spans left open", spans.open, 0)
     yield at_most("Connections not back in their pool", fleet.busy_connections(), 0)
     for name, value in late.items():
-        growth = 3 if "Python" in name else 15
+        # The bounded samples behind learned hedge delays are still filling up, and take part of this.
+        growth = 5 if "Python" in name else 15
         measured = f"{early[name]:.0f} after {first:,} calls, {value:.0f} after {calls:,}"
         yield check(name, measured, f"at most {growth}% more", value <= early[name] * (1 + growth / 100))
 
