@@ -27,6 +27,7 @@ from hedgerow._outcome import (
     Trouble,
     mark,
 )
+from hedgerow._propagation import inject_span
 from hedgerow._route import Route
 from hedgerow._telemetry import Protocol, Telemetry
 
@@ -46,6 +47,8 @@ class Call(abc.ABC):
     # A response is followed by a body or stream, and the spans stay open until `settle`.
     has_body = False
     can_fall_back = True
+    # Code that is not ours runs inside an attempt, and should find its span to be the current one.
+    has_inner_layers = True
     # How to declare the method safe, if nothing has said whether it is.
     safety_fix: str | None = None
 
@@ -90,7 +93,9 @@ class Call(abc.ABC):
             headers[_wire.TIMEOUT] = str(int(seconds * 1000)) if seconds > 0 else "0"
         if attempt.previous:
             headers[_wire.PREVIOUS_ATTEMPTS] = str(attempt.previous)
-        if trace_context := attempt.context or context.get_current():
+        if attempt.span is not None and self._observer is not None:
+            inject_span(headers, attempt.span, self._observer.context)
+        elif trace_context := context.get_current():
             propagate.inject(headers, trace_context)
         return headers
 

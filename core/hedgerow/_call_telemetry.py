@@ -40,7 +40,7 @@ def failure_name(outcome: Outcome | None, error: BaseException | None) -> str | 
 
 
 class CallTelemetry:
-    __slots__ = ("_tracer", "_metrics", "_span", "_context", "_started")
+    __slots__ = ("_tracer", "_metrics", "_span", "context", "_started")
 
     def __init__(self, call: "Call", telemetry: Telemetry, now: float) -> None:
         self._tracer = telemetry.tracer
@@ -48,7 +48,7 @@ class CallTelemetry:
         self._started = now
         if self._tracer is not None:
             self._span = self._tracer.start_span("call " + call.name)
-            self._context = trace.set_span_in_context(self._span)
+            self.context = trace.set_span_in_context(self._span)
 
     def attempt_started(self, call: "Call", attempt: Attempt) -> None:
         if self._tracer is None:
@@ -58,8 +58,9 @@ class CallTelemetry:
         attributes["hedgerow.attempt.kind"] = attempt.kind
         if call.engine.deadline < NEVER:
             attributes["hedgerow.deadline.remaining"] = call.engine.deadline - attempt.started
-        attempt.span = self._tracer.start_span(call.name, self._context, _CLIENT, attributes)
-        attempt.context = trace.set_span_in_context(attempt.span, self._context)
+        attempt.span = self._tracer.start_span(call.name, self.context, _CLIENT, attributes)
+        if call.has_inner_layers:
+            attempt.context = trace.set_span_in_context(attempt.span, self.context)
 
     def attempt_ended(self, call: "Call", attempt: Attempt, outcome: Outcome) -> None:
         if outcome.result == "ok":

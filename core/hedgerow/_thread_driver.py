@@ -11,7 +11,7 @@ from typing import Any
 
 from opentelemetry import context
 
-from hedgerow import _clock, _timers
+from hedgerow import _clock, _timers, _workers
 from hedgerow._call import Call
 from hedgerow._clock import LONGEST, NEVER
 from hedgerow._engine import Attempt
@@ -52,7 +52,7 @@ class BlockingCall(Call):
                 outcome = self.failed(attempt, RuntimeError(f"the attempt ended with {error!r}"))
             done(outcome)
 
-        threading.Thread(target=work, name="hedgerow-attempt", daemon=True).start()
+        _workers.submit(work)
 
     def interrupt(self, attempt: Attempt) -> None:
         """Stop a running attempt, if that can be done."""

@@ -16,7 +16,7 @@ from hedgerow._outcome import TIMEOUT, Outcome
 from hedgerow._thread_driver import BlockingCall
 from hedgerow_grpc._call import GrpcCall, Stamped
 from hedgerow_grpc._errors import LocalRpcError
-from hedgerow_grpc._replay import END, HEADERS, Cursor, Replay, StreamingCall
+from hedgerow_grpc._replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamingCall
 from hedgerow_grpc._status import SUCCESS
 
 
@@ -96,9 +96,13 @@ class _Feed:
         while (message := self._next(cursor)) is not END:
             if message is None:
                 # To end now would tell a call that is still open that the upload is whole.
-                if over.get():
-                    return
-                raise RuntimeError("the attempt was abandoned")  # the only way left to cancel it
+                try:
+                    cancelled = over.get()
+                    while not cancelled:  # its handle may be about to arrive
+                        cancelled = over.get(timeout=STATUS_LAG * 5)
+                except queue.Empty:
+                    raise RuntimeError("the attempt was abandoned") from None  # the only way left to end it
+                return
             yield message
 
     def _next(self, cursor: Cursor) -> Any:
@@ -140,8 +144,6 @@ class StreamCall(StreamingCall, BlockingGrpcCall):
     """Each attempt waits for its first response on a thread, as grpcio has no other way to wait for it."""
 
     _feed: _Feed | None = None
-    # Opening the call may not return until it has ended.
-    blocks = False
 
     def prepare(self) -> None:
         super().prepare()
@@ -180,8 +182,7 @@ class StreamCall(StreamingCall, BlockingGrpcCall):
 
     def interrupt(self, attempt: Attempt) -> None:
         super().interrupt(attempt)
-        if attempt.handle is not None or self.blocks:
-            self._over[attempt.number].put(isinstance(attempt.handle, grpc.Call))
+        self._over[attempt.number].put(isinstance(attempt.handle, grpc.Call))
 
     def discard(self, attempt: Attempt) -> None:
         super().interrupt(attempt)

@@ -75,6 +75,7 @@ class GrpcCall(Call):
             deadline = now + method.default_timeout
         super().__init__(method.name, method.route, client.telemetry, scope, deadline)
         self.safety_fix = method.safety_fix
+        self.has_inner_layers = client.has_inner_layers
         self.endpoint = endpoint
         self.method = method
         self.request = request

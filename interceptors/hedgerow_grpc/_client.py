@@ -59,6 +59,12 @@ def _address(channel: Any) -> str | None:
     return None
 
 
+def _is_plain(channel: Any) -> bool:
+    shapes = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+    intercepted = any(getattr(channel, f"_{shape}_interceptors", None) for shape in shapes)
+    return type(channel).__module__ in ("grpc._channel", "grpc.aio._channel") and not intercepted
+
+
 def as_replicas(channels: Any, kind: type) -> list[Any]:
     replicas = list(channels) if isinstance(channels, list | tuple) else [channels]
     if not replicas or not all(isinstance(replica, kind) for replica in replicas):
@@ -129,4 +135,5 @@ class GrpcClient(Client):
         general: Any = {name: value for name, value in options.items() if name != "replay_limit"}
         super().__init__(policies, blocking=blocking, **general)
         self.addresses = [_address(channel) for channel in channels] or [None]
+        self.has_inner_layers = not channels or not all(map(_is_plain, channels))
         self.method = functools.lru_cache(KEPT_ROUTES)(functools.partial(Method, self))

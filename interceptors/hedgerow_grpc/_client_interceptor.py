@@ -1,12 +1,12 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
 import contextvars
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Unpack
 
 import grpc
 
+from hedgerow import _workers
 from hedgerow._engine import Attempt
 from hedgerow._errors import ConfigError
 from hedgerow._outcome import Outcome
@@ -55,7 +55,7 @@ class _UnaryCall(UnaryCall):
             super().start(attempt, done)
         else:  # a retry starts on the timers' thread, which a continuation must not block
             run = contextvars.copy_context().run
-            threading.Thread(target=run, args=(self._start_retry, attempt, done), daemon=True).start()
+            _workers.submit(lambda: run(self._start_retry, attempt, done))
 
     def _start_retry(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
         try:
@@ -103,7 +103,6 @@ class ClientInterceptor(
         self, continuation: Any, client_call_details: Any, request_iterator: Iterator[Any]
     ) -> Any:
         call = self._call(StreamCall, continuation, client_call_details, request_iterator, True, False)
-        call.blocks = True
         return start_stream(call, set())
 
     def intercept_stream_stream(

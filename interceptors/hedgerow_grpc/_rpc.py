@@ -1,12 +1,14 @@
 """The future or response iterator that a blocking channel returns. It spans all attempts of its call."""
 
 import contextvars
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import grpc
 
+from hedgerow import _workers
 from hedgerow._log import logger
 from hedgerow._thread_driver import Flight, deliver
 from hedgerow._timers import from_finalizer
@@ -41,7 +43,7 @@ class Progress:
 
     def _finished(self) -> None:
         if self.call.falls_back():  # the user's code must not hold up the thread that ends all other calls
-            threading.Thread(target=contextvars.copy_context().run, args=[self._deliver], daemon=True).start()
+            _workers.submit(functools.partial(contextvars.copy_context().run, self._deliver))
         else:
             self._deliver()
 

@@ -129,16 +129,17 @@ class HttpCall(Call):
             attributes["http.request.resend_count"] = resends
         return attributes
 
-    def body_timed_out(self) -> Exception:
-        error = self.own_error(DeadlineExceeded, "the deadline passed while the body was being read")
-        self.settle(TIMEOUT, error)
-        return error
-
-    def body_failed(self, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            self.settle(Outcome("lost"), error)
+    def body_failed(self, error: BaseException) -> Exception | None:
+        """End the call. If the deadline is the cause, give the error to raise in this one's place."""
+        if not isinstance(error, Exception):
+            self.settle(CANCELLED)
+        elif isinstance(error, DeadlineExceeded) or self.body_deadline() <= _clock.now():
+            timeout = self.own_error(DeadlineExceeded, "the deadline passed while the body was being read")
+            self.settle(TIMEOUT, timeout)
+            return timeout
         else:
-            self.settle(None if isinstance(error, GeneratorExit) else CANCELLED)
+            self.settle(Outcome("lost"), error)
+        return None
 
 
 class Body:

@@ -1,5 +1,6 @@
 """The adapter for httpx and httpx2, blocking and async. `library` is whichever module the client is from."""
 
+import functools
 import io
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
@@ -13,6 +14,7 @@ from hedgerow._outcome import LOCAL, Outcome
 from hedgerow._patterns import Policies
 from hedgerow_http._call import Exchange, HttpCall, outcome_of, shrunk
 from hedgerow_http._client import HttpClient, Origin
+from hedgerow_http._httpcore_pool import reclaim
 from hedgerow_http._httpx_streams import AsyncBody, BlockingBody, bind_new_sockets, io_deadline, stream_class
 from hedgerow_http._uploads import rewinder
 
@@ -170,7 +172,13 @@ class _AsyncCall(_Call, _async_driver.AsyncCall):
 
     async def send(self, attempt: Attempt) -> Outcome:
         request = self.prepare(attempt)
-        response = await self._transport.find(request.url).handle_async_request(request)
+        transport = self._transport.find(request.url)
+        attempt.handle = functools.partial(reclaim, transport, request.extensions)
+        try:
+            response = await transport.handle_async_request(request)
+        except BaseException:
+            await attempt.handle()
+            raise
         return self.received(attempt, request, response, AsyncBody, self._library.AsyncByteStream)
 
     async def discard(self, attempt: Attempt) -> None:

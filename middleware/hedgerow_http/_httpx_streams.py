@@ -8,6 +8,7 @@ from typing import Any
 from hedgerow import _clock
 from hedgerow._alarm import Alarm
 from hedgerow._engine import Attempt
+from hedgerow._errors import DeadlineExceeded
 from hedgerow_http._call import Body, HttpCall, shrunk
 
 _WRITE_SIZE = 64 * 1024
@@ -89,12 +90,15 @@ class BlockingBody(_Body):
                 if chunk is None:
                     return
                 yield chunk
+            raise DeadlineExceeded
+        except GeneratorExit:
+            raise
         except BaseException as error:
-            if not (isinstance(error, Exception) and self._overdue()):
-                call.body_failed(error)
-                raise
-        self._stream.close()
-        raise call.body_timed_out()
+            timeout = call.body_failed(error)
+            self.close()
+            if timeout is not None:
+                raise timeout from error
+            raise
 
     def close(self) -> None:
         try:
@@ -104,6 +108,8 @@ class BlockingBody(_Body):
 
 
 class AsyncBody(_Body):
+    """The attempt's handle repairs the pool."""
+
     async def __aiter__(self) -> AsyncIterator[bytes]:
         call, chunks = self.call, aiter(self._stream)
         try:
@@ -113,15 +119,22 @@ class AsyncBody(_Body):
                 if chunk is None:
                     return
                 yield chunk
+            raise DeadlineExceeded
+        except GeneratorExit:
+            raise
         except BaseException as error:
-            if not (isinstance(error, Exception) and self._overdue()):
-                call.body_failed(error)
-                raise
-        await self._stream.aclose()
-        raise call.body_timed_out()
+            timeout = call.body_failed(error)
+            await self.aclose()
+            await self.attempt.handle()
+            if timeout is not None:
+                raise timeout from error
+            raise
 
     async def aclose(self) -> None:
         try:
             await self._stream.aclose()
+        except BaseException:
+            await self.attempt.handle()
+            raise
         finally:
             self.settle()

@@ -10,6 +10,7 @@ from typing import Any
 from hedgerow import _clock, _timers
 from hedgerow._clock import LONGEST, NEVER
 from hedgerow._engine import Attempt
+from hedgerow._errors import DeadlineExceeded
 from hedgerow_http._call import Body, HttpCall, shrunk
 
 # A connection that is still being made has no socket to shut yet.
@@ -124,19 +125,18 @@ class WatchedBody(Body):
         self._reading = True
         try:
             data = read(*args, **kwargs)
+            if self._tether.cut:  # a body with no stated length seems to end where it is cut
+                raise DeadlineExceeded
         except BaseException as error:
-            if not (self._tether.cut and isinstance(error, Exception)):
-                self.call.body_failed(error)
-                self._finish()
-                raise
-        finally:
-            self._reading = False
-        # Also after a read that went well: a body with no stated length seems to end where it is cut.
-        if self._tether.cut:
-            timeout = self.call.body_timed_out()
+            timeout = self.call.body_failed(DeadlineExceeded() if self._tether.cut else error)
             self._raw.close()
             self._raw.release_conn()
-            raise timeout
+            self._finish()
+            if timeout is not None:
+                raise timeout from error
+            raise
+        finally:
+            self._reading = False
         if self._raw.isclosed():
             self._finish()
         return data

@@ -126,6 +126,24 @@ async def test_cancelling_or_dropping_a_future_ends_it(connect, witness, spans, 
     assert (witness.count, witness.arrivals[0].cancelled, spans.reasons) == (1, step is HANG, ["cancelled"])
 
 
+@pytest.mark.parametrize("adapter", ["grpc-aio", "grpc-aio-interceptors"])
+async def test_an_aio_call_starts_unawaited_and_can_be_cancelled_at_any_point(connect, witness, spans):
+    stub = connect().stub
+    unawaited = stub.Read(Note(text="a"))
+    await eventually(unawaited.done)
+    assert (await unawaited).text == (await unawaited).text == "a"
+
+    witness.script(then=HANG)
+    for delay in (None, 0, 0.2):
+        call = stub.Read(Note())
+        call.cancel() if delay is None else asyncio.get_running_loop().call_later(delay, call.cancel)
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        assert call.cancelled() and await call.code() is grpc.StatusCode.CANCELLED
+        assert asyncio.current_task().cancelling() == 0
+    await eventually(lambda: witness.arrivals[-1].cancelled and spans.all_ended())
+
+
 @pytest.mark.parametrize("adapter", ["grpc-future", "grpc-aio", "grpc-aio-interceptors"])
 async def test_closing_the_channel_ends_a_call_that_waits_to_retry(connect, witness, spans):
     witness.script(Step("unavailable", wait=20))

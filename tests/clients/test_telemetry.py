@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
 import pytest
-from opentelemetry import trace
+from opentelemetry import context, propagate, trace
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from opentelemetry.instrumentation.grpc import (
     GrpcAioInstrumentorClient,
@@ -16,6 +17,7 @@ from opentelemetry.instrumentation.grpc import (
     server_interceptor,
 )
 from opentelemetry.instrumentation.httpx import HTTPXClientInstrumentor
+from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -115,6 +117,21 @@ async def test_the_stock_client_instrumentation_joins_the_same_trace(
             assert await drain(client.stub.Download(Note())) == ["1", "2"]
     finally:
         stock.uninstrument()
+
+
+@pytest.mark.parametrize("adapter", ["grpc-plain", "httpx"])
+async def test_baggage_trace_state_and_other_propagators_are_honoured(connect, witness, monkeypatch):
+    client, header = connect(), {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
+    for incoming in (header, header | {"tracestate": "a=b"}, header | {"baggage": "c=d"}):
+        token = context.attach(propagate.extract(incoming))
+        await client.read()
+        context.detach(token)
+        sent = witness.arrivals[-1].headers
+        assert re.fullmatch("00-1{32}-[0-9a-f]{16}-01", sent["traceparent"])
+        assert all(sent.get(name) == incoming.get(name) for name in ("tracestate", "baggage"))
+    monkeypatch.setattr(propagate, "_HTTP_TEXT_FORMAT", CompositePropagator([]))
+    await client.read()
+    assert "traceparent" not in witness.arrivals[-1].headers
 
 
 def server_spans(spans):

@@ -29,7 +29,7 @@ def start(
     stream = _STREAMS.get((endpoint.request_streaming, endpoint.response_streaming))
     if stream is None:
         call = UnaryCall(endpoint, snapshot(request), timeout, metadata, options)
-        return _rpc.UnaryUnary(_rpc.Progress(call, live))
+        return _rpc.UnaryUnary(_rpc.UnaryProgress(call, live))
     return stream(_rpc.StreamProgress(StreamCall(endpoint, request, timeout, metadata, options), live))
 
 
@@ -109,9 +109,9 @@ class _Channel(Replicas, grpc.aio.Channel):
     async def close(self, grace: float | None = None) -> None:
         try:
             if grace and self.live:
-                await asyncio.wait([progress.task for progress in self.live], timeout=grace)
+                await asyncio.wait([progress.end for progress in self.live], timeout=grace)
         finally:
-            cancelled = [progress.task for progress in self.live.copy() if progress.cancel()]
+            cancelled = [progress.end for progress in self.live.copy() if progress.cancel()]
             for channel in self.channels:
                 await channel.close()
         if cancelled:

@@ -1,7 +1,9 @@
 """The call objects that an asyncio channel returns. Each spans all attempts of its call."""
 
+import abc
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator
 from typing import Any
 
@@ -18,39 +20,45 @@ _HALF_CLOSED = 'RPC is half closed after calling "done_writing".'
 _MIXED_STYLES = "The iterator and read/write APIs may not be mixed on a single RPC."
 
 
-class Progress:
-    """The task behind a call object. It holds no reference to it, so that dropping a stream cancels it."""
+class Progress(abc.ABC):
+    """The state behind a call object. It holds no reference to it, so that dropping a stream cancels it."""
+
+    end: asyncio.Future[None]
 
     def __init__(self, call: AsyncGrpcCall, live: set["Progress"]) -> None:
         self.call = call
         self.value: Any = None
-        self.error: Exception | None = None
+        self.error: Exception | None = None  # kept, as a caller may ask only for the code
         self.cancelling = False
         self._live = live
         live.add(self)
-        self.task = asyncio.get_event_loop().create_task(self._run())
 
-    async def _run(self) -> None:
+    @abc.abstractmethod
+    def _interrupt(self) -> None: ...
+
+    async def response(self) -> Any:
+        """Cancelling this cancels the call."""
         try:
-            self.value = await _async_driver.run(self.call)
-        except Exception as error:  # kept, as a caller may ask only for the code
-            self.error = error
-        finally:
-            self._live.discard(self)
+            await self.ended()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        self.raise_for_status()
+        return self.value
 
     def cancel(self) -> bool:
-        if self.cancelling or not self.task.cancel():
+        if self.cancelling or self.end.done():
             return False
         self.cancelling = True
-        self._live.discard(self)
+        self._interrupt()
         return True
 
     def cancelled(self) -> bool:
-        return self.cancelling or self.task.cancelled()
+        return self.cancelling or self.end.cancelled()
 
     async def ended(self) -> None:
-        if not self.task.done():
-            await asyncio.wait([self.task])
+        if not self.end.done():
+            await asyncio.wait([self.end])
 
     def raise_for_status(self) -> None:
         if self.cancelled():
@@ -71,18 +79,76 @@ class Progress:
         return call.status_as(None, grpc.StatusCode.OK, "", None) if rpc is None else await status_of(rpc)
 
 
+class UnaryProgress(Progress):
+    """`await stub.Method()` runs in the caller's task. A call that is not awaited at once gets its own."""
+
+    def __init__(self, call: AsyncGrpcCall, live: set[Progress]) -> None:
+        super().__init__(call, live)
+        loop = asyncio.get_event_loop()
+        self.end = loop.create_future()
+        self._runner: asyncio.Task[Any] | None = None
+        self._context = contextvars.copy_context()
+        self._start: asyncio.Handle | None = loop.call_soon(self._spawn, context=self._context)
+
+    def _spawn(self) -> None:
+        self._start = None
+        self._runner = asyncio.create_task(self._run())
+        self._runner.add_done_callback(lambda task: self._close(cancelled=True))  # it may never start
+
+    async def response(self) -> Any:
+        # A scope or a span may have been left since the call was made.
+        if self._start is None or self._context != contextvars.copy_context():
+            return await super().response()
+        self._start.cancel()
+        self._start, self._runner = None, asyncio.current_task()
+        try:
+            await self._run()
+        finally:
+            if self.cancelling and self._runner is not None:
+                self._runner.uncancel()  # it was meant for the call, and not for the caller
+            self._runner = None
+        self.raise_for_status()
+        return self.value
+
+    async def _run(self) -> None:
+        try:
+            self.value = await _async_driver.run(self.call)
+        except Exception as error:
+            self.error = error
+        except BaseException:
+            self._close(cancelled=True)
+            raise
+        self._close(cancelled=False)
+
+    def _interrupt(self) -> None:
+        if self._start is not None:
+            self._start.cancel()
+            self._start = None
+            self._close(cancelled=True)
+        elif self._runner is not None:
+            self._runner.cancel()
+
+    def _close(self, *, cancelled: bool) -> None:
+        self._live.discard(self)
+        if cancelled:
+            self.end.cancel()
+        elif not self.end.done():
+            self.end.set_result(None)
+
+
 class StreamProgress(Progress):
     call: StreamCall
 
     def __init__(self, call: StreamCall, live: set[Progress]) -> None:
         call.prepare()
         super().__init__(call, live)
+        self.end = asyncio.get_event_loop().create_task(self._run())
         self.answered = False  # no other attempt will follow
         self._pump: asyncio.Task[None] | None = None
         if call.replay is not None and call.request is not None:
             # A task of its own, so that cancelling an attempt does not throw into the caller's generator.
-            self._pump = self.task.get_loop().create_task(self._write_all(call.request))
-        self.task.add_done_callback(self._close)
+            self._pump = self.end.get_loop().create_task(self._write_all(call.request))
+        self.end.add_done_callback(self._close)
 
     async def _run(self) -> None:
         call = self.call
@@ -94,6 +160,9 @@ class StreamProgress(Progress):
                 self.error = call.end_stream(await self._outcome(rpc))
         except Exception as error:
             self.error = error
+
+    def _interrupt(self) -> None:
+        self.end.cancel()
 
     async def _outcome(self, rpc: Any) -> Exception | None:
         if self.call.responses is None and self.value is HEADERS:
@@ -119,7 +188,7 @@ class StreamProgress(Progress):
     async def write(self, message: Any) -> None:
         call, replay = self.call, self.call.replay
         assert replay is not None
-        if self.task.done() or self.cancelling:
+        if self.end.done() or self.cancelling:
             raise asyncio.InvalidStateError(_FINISHED)
         if replay.complete:
             raise asyncio.InvalidStateError(_HALF_CLOSED)
@@ -170,13 +239,13 @@ class _Rpc:
         return bool(self._progress.cancelled())
 
     def done(self) -> bool:
-        return bool(self._progress.cancelling or self._progress.task.done())
+        return bool(self._progress.cancelling or self._progress.end.done())
 
     def time_remaining(self) -> Any:
         return self._progress.call.time_remaining()
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self._progress.task.add_done_callback(lambda task: callback(self))
+        self._progress.end.add_done_callback(lambda task: callback(self))
 
     async def initial_metadata(self) -> Any:
         return (await self._progress.status()).initial_metadata()
@@ -200,14 +269,7 @@ class _Rpc:
 
 class _OneResponse(_Rpc):
     def __await__(self) -> Generator[Any, None, Any]:
-        progress = self._progress
-        try:
-            yield from progress.task.__await__()
-        except asyncio.CancelledError:
-            progress.cancelling = progress.task.cancelled()
-            raise
-        progress.raise_for_status()
-        return progress.value
+        return self._progress.response().__await__()  # type: ignore[no-any-return]
 
 
 class _Stream(_Rpc):
@@ -296,9 +358,9 @@ class _Reader(_Stream):
 class _CancelledWhenDropped(_Stream):
     def __del__(self) -> None:
         progress = self._progress
-        if not progress.task.done():
+        if not progress.end.done():
             with contextlib.suppress(RuntimeError):  # the loop is closed
-                progress.task.get_loop().call_soon_threadsafe(progress.cancel)
+                progress.end.get_loop().call_soon_threadsafe(progress.cancel)
 
 
 class UnaryUnary(_OneResponse, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
