@@ -15,14 +15,14 @@ def _caller_left(context: Any) -> bool:
 
 
 def _guarded(served: Served, step: Behavior, *args: Any) -> Any:
-    """Under asyncio `abort` returns, so this gives `END` after it."""
+    """Under asyncio a failure raises nothing, so this gives `END` after it."""
     try:
         return step(*args)
     except Exception as error:
         answer = served.answer_for(error)
         if answer is None:
             raise
-        served.abort(*answer)
+        served.fail(*answer)
         return END
 
 

@@ -76,6 +76,17 @@ class Served:
     def abort_with_status(self, status: Any) -> Any:
         return self.abort(status.code, status.details, status.trailing_metadata)
 
+    def fail(self, code: grpc.StatusCode, details: str) -> None:
+        """Abort from a handler's thread."""
+        if hasattr(self._context, "is_active"):
+            self.abort(code, details)
+            return
+        # Under asyncio an abort races the stream's last message, and the caller may then never get a status.
+        self.set_code(code)
+        self._context.set_details(details)
+        self._aborted = True
+        self._advise(sys.exception())
+
     def _status(self, default: str) -> str:
         return self._code.name if isinstance(self._code, grpc.StatusCode) else default
 
