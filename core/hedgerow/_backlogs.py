@@ -209,7 +209,8 @@ class LoopQueue:
     def _let_go(self, room: int) -> int:
         """First attempts go before repeats, and of those the newest, which have the most time left."""
         held, self._held = [entry for entry in self._held if not entry[1].done()], []
-        chosen = {verdict for _, verdict in sorted(held[::-1], key=lambda entry: entry[0])[:room]}
+        ranked = sorted(held, key=lambda entry: not entry[0])[::-1]
+        chosen = {verdict for _, verdict in ranked[:room]}
         for _, verdict in held:
             verdict.set_result(verdict in chosen)
         return len(chosen)
