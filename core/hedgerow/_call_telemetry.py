@@ -1,14 +1,15 @@
 """The spans and metrics of one call."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry import trace
+from opentelemetry import context, trace
 
 from hedgerow import _clock
 from hedgerow._clock import NEVER
 from hedgerow._engine import Attempt
 from hedgerow._outcome import Outcome, Status, StopReason
-from hedgerow._telemetry import Telemetry, end_span, result_attributes, type_name
+from hedgerow._telemetry import Protocol, Telemetry, end_span, result_attributes, type_name
 
 if TYPE_CHECKING:
     from hedgerow._call import Call
@@ -25,6 +26,11 @@ _GRPC_CODES = {
 
 def _status(call: "Call", outcome: Outcome) -> Status | None:
     return outcome.status or (_GRPC_CODES.get(outcome.result) if call.protocol == "grpc" else None)
+
+
+@functools.lru_cache(512)
+def _succeeded(protocol: Protocol, status: Status | None) -> dict[str, Any]:
+    return result_attributes(protocol, status, None) | {"hedgerow.attempt.outcome": "ok"}
 
 
 def outcome_name(outcome: Outcome) -> str:
@@ -47,8 +53,9 @@ class CallTelemetry:
         self._metrics = telemetry.metrics
         self._started = now
         if self._tracer is not None:
-            self._span = self._tracer.start_span("call " + call.name)
-            self.context = trace.set_span_in_context(self._span)
+            parent = context.get_current()  # the SDK would look it up three times
+            self._span = self._tracer.start_span("call " + call.name, parent)
+            self.context = trace.set_span_in_context(self._span, parent)
 
     def attempt_started(self, call: "Call", attempt: Attempt) -> None:
         if self._tracer is None:
@@ -63,11 +70,12 @@ class CallTelemetry:
             attempt.context = trace.set_span_in_context(attempt.span, self.context)
 
     def attempt_ended(self, call: "Call", attempt: Attempt, outcome: Outcome) -> None:
-        if outcome.result == "ok":
-            name, result = "ok", result_attributes(call.protocol, outcome.status, None)
-        else:
-            name, failure = outcome_name(outcome), failure_name(outcome, attempt.error)
-            result = result_attributes(call.protocol, _status(call, outcome), failure)
+        if outcome.result == "ok" and self._metrics is None:  # the common case, kept short
+            attempt.span.set_attributes(_succeeded(call.protocol, outcome.status))
+            attempt.span.end()
+            return
+        name, failure = outcome_name(outcome), failure_name(outcome, attempt.error)
+        result = result_attributes(call.protocol, _status(call, outcome), failure)
         if (metrics := self._metrics) is not None:
             described = call.describe(attempt)
             if call.protocol == "http" and outcome.result != "cancelled":

@@ -21,12 +21,15 @@ Kind = Literal["first", "retry", "hedge"]
 
 
 class Attempt:
-    """The engine sets the first row of fields. The second is for the driver, adapter and telemetry."""
-
-    __slots__ = (
-        *("number", "kind", "replica", "previous", "started", "expires", "epoch", "outcome", "healthy"),
-        *("handle", "value", "error", "span", "context"),
-    )
+    # For the engine, once the attempt has ended.
+    outcome: Outcome | None = None
+    healthy: bool | None = None
+    # For the driver, the adapter and telemetry.
+    handle: Any = None
+    value: Any = None
+    error: Exception | None = None
+    span: Any = None
+    context: Any = None
 
     def __init__(
         self, number: int, kind: Kind, replica: int, previous: int, started: float, expires: float, epoch: int
@@ -38,13 +41,6 @@ class Attempt:
         self.started = started
         self.expires = expires
         self.epoch = epoch
-        self.outcome: Outcome | None = None
-        self.healthy: bool | None = None
-        self.handle: Any = None
-        self.value: Any = None
-        self.error: Exception | None = None
-        self.span: Any = None
-        self.context: Any = None
 
     def nearly_expired(self, now: float) -> bool:
         """Each server below keeps back a little time, so its own timeout arrives a little early."""
@@ -52,29 +48,25 @@ class Attempt:
 
 
 class Engine:
-    __slots__ = (
-        *("route", "deadline", "replayable", "hedging", "attempts", "running", "wake_at", "reason", "last"),
-        *("_random", "_previous", "_upstream_retry", "_stopped", "_held_until", "_backoffs"),
-    )
+    wake_at = -NEVER
+    reason: StopReason | None = None
+    last: Attempt | None = None
+    replayable = True  # the adapter clears this once the request cannot be sent again whole
+    hedging = False  # the driver clears this if it cannot run attempts side by side
+    _stopped = False
+    _held_until = -NEVER
+    _backoffs = 0
 
     def __init__(self, route: Route, deadline: float, inherited: int, random: Callable[[], float]) -> None:
         """`inherited` counts the earlier attempts of the request whose handler makes this call."""
         self.route = route
         self.deadline = deadline
-        self.replayable = True  # the adapter clears this once the request cannot be sent again whole
-        # The driver clears this if it cannot run attempts side by side.
-        self.hedging = route.hedge is not None and not inherited and route.hedge_delay() is not None
         self.attempts: list[Attempt] = []
         self.running: list[Attempt] = []
-        self.wake_at = -NEVER
-        self.reason: StopReason | None = None
-        self.last: Attempt | None = None
         self._random = random
-        self._previous = inherited
-        self._upstream_retry = inherited > 0
-        self._stopped = False
-        self._held_until = -NEVER
-        self._backoffs = 0
+        self._inherited = self._previous = inherited
+        if route.hedge is not None:
+            self.hedging = not inherited and route.hedge_delay() is not None
 
     def advance(self, now: float) -> Attempt | None:
         if self.reason is not None or now < self.wake_at:
@@ -119,7 +111,10 @@ class Engine:
                 route.budget.succeeded(now)
             if route.latency is not None:
                 route.latency.answered(now - attempt.started)
-            self._finish("ok", attempt, now)
+            if self.running or route.circuits:
+                self._finish("ok", attempt, now)
+            else:
+                self.reason, self.last, self.wake_at = "ok", attempt, NEVER
             return
 
         expired = outcome.out_of_time and attempt.nearly_expired(now)
@@ -177,7 +172,7 @@ class Engine:
             return "committed"
         if len(self.attempts) >= route.attempts:
             return "attempts"
-        if self._upstream_retry:
+        if self._inherited:
             return "upstream_retry"
         return None
 

@@ -68,8 +68,8 @@ class PolicyTable:
                 raise ConfigError(f"the value of pattern {pattern!r} must be a Policy, not {policy!r}")
         self.matches = {pattern: Match(pattern, policy) for pattern, policy in policies.items()}
         self.default = self.matches.get("*", Match("*", Policy()))
-        http_patterns = sorted((p for p in policies if " " in p), key=_specificity, reverse=True)
-        self._http = [(_compile(pattern), self.matches[pattern]) for pattern in http_patterns]
+        ordered = sorted((p for p in policies if " " in p), key=_specificity, reverse=True)
+        self.http_patterns = [(_compile(pattern), self.matches[pattern]) for pattern in ordered]
 
     def for_grpc(self, method: str) -> Match:
         """`method` is 'pkg.Service/Method'."""
@@ -77,7 +77,7 @@ class PolicyTable:
         return self.matches.get(method) or self.matches.get(f"{service}/*") or self.default
 
     def for_http(self, method: str, path: str) -> Match:
-        for expression, match in self._http:
+        for expression, match in self.http_patterns:
             if expression.fullmatch(f"{method} {path}"):
                 return match
         return self.default

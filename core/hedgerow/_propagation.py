@@ -13,13 +13,8 @@ _default = _initial if list(map(type, getattr(_initial, "_propagators", ()))) ==
 
 def inject_span(headers: dict[str, str], span: trace.Span, parent: Context) -> None:
     """As the global propagator would. With the default one and nothing but a span, that is one header."""
-    ids = span.get_span_context()
-    if (
-        len(parent) == 1
-        and propagate.get_global_textmap() is _default
-        and ids.is_valid
-        and not ids.trace_state
-    ):
-        headers["traceparent"] = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}"
+    trace_id, span_id, _, flags, state, valid = span.get_span_context()
+    if valid and not state and len(parent) == 1 and propagate.get_global_textmap() is _default:
+        headers["traceparent"] = "00-%032x-%016x-%02x" % (trace_id, span_id, flags)  # noqa: UP031 (faster)
     else:
         propagate.inject(headers, trace.set_span_in_context(span, parent))

@@ -53,6 +53,7 @@ class GrpcCall(Call):
     times_itself = True
     # Makes pairs into the kind of metadata that the channel takes.
     stamp: Callable[[Any], Stamped]
+    _metadata: Sequence[tuple[str, Any]] = ()
 
     def __init__(
         self, endpoint: Endpoint, request: Any, timeout: float | None, metadata: Any, options: dict[str, Any]
@@ -73,7 +74,7 @@ class GrpcCall(Call):
             deadline = now + seconds
         elif deadline == NEVER and timeout is None:
             deadline = now + method.default_timeout
-        super().__init__(method.name, method.route, client.telemetry, scope, deadline)
+        Call.__init__(self, method.name, method.route, client.telemetry, scope, deadline)
         self.safety_fix = method.safety_fix
         self.has_inner_layers = client.has_inner_layers
         self.endpoint = endpoint
@@ -83,14 +84,13 @@ class GrpcCall(Call):
         if method.wait_for_ready is not None and options.get("wait_for_ready") is None:
             options["wait_for_ready"] = method.wait_for_ready
 
-        self._metadata: list[tuple[str, Any]] = []
         if metadata:
             if isinstance(metadata, Stamped):
                 raise ConfigError(TWICE)
             # A handler that forwards its own metadata must not forward these.
             self._metadata = [(key, value) for key, value in metadata if key not in _REPLACED]
         if method.route.safety == "keyed" and all(key != _wire.IDEMPOTENCY_KEY for key, _ in self._metadata):
-            self._metadata.append((_wire.IDEMPOTENCY_KEY, str(uuid.uuid4())))
+            self._metadata = [*self._metadata, (_wire.IDEMPOTENCY_KEY, str(uuid.uuid4()))]
 
     @abc.abstractmethod
     def status_as(

@@ -135,5 +135,6 @@ class GrpcClient(Client):
         general: Any = {name: value for name, value in options.items() if name != "replay_limit"}
         super().__init__(policies, blocking=blocking, **general)
         self.addresses = [_address(channel) for channel in channels] or [None]
+        self.by_interceptors = not channels  # under asyncio, their continuation is a coroutine
         self.has_inner_layers = not channels or not all(map(_is_plain, channels))
         self.method = functools.lru_cache(KEPT_ROUTES)(functools.partial(Method, self))

@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hedgerow import _clock, _wire
@@ -24,19 +24,13 @@ _SHORTEST = 0.0001
 class Exchange:
     """One `send` of a client: its redirects, its authentication round trips and its body."""
 
-    __slots__ = ("client", "started", "limit", "sends", "_token")
+    __slots__ = ("client", "started", "limit", "sends")
 
-    def __init__(self, client: HttpClient, method: str, path: str) -> None:
+    def __init__(self, client: HttpClient, method: str, path: Callable[[], str]) -> None:
         self.client = client
         self.started = _clock.now()
-        self.limit = self.started + (client.match(method, path).policy.timeout or NEVER)
+        self.limit = self.started + (client.policy(method, path).timeout or NEVER)
         self.sends = 0
-
-    def __enter__(self) -> None:
-        self._token = current_exchange.set(self)
-
-    def __exit__(self, *exc_info: object) -> None:
-        current_exchange.reset(self._token)
 
 
 current_exchange: contextvars.ContextVar[Exchange | None] = contextvars.ContextVar(
@@ -89,7 +83,7 @@ class HttpCall(Call):
         )
         exchange = current_exchange.get()
         if exchange is None or exchange.client is not client:
-            exchange = Exchange(client, method, self._path)
+            exchange = Exchange(client, method, lambda: self._path)
         self._exchange = exchange
         self._earlier_sends = exchange.sends
         self._scope = scope = current_scope.get()

@@ -2,7 +2,7 @@
 
 import functools
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Unpack
 
 from hedgerow._client import KEPT_ROUTES, Client, ClientOptions
@@ -10,6 +10,7 @@ from hedgerow._context import current_scope
 from hedgerow._errors import ConfigError
 from hedgerow._patterns import Match, Policies
 from hedgerow._route import Route, resolve_safety
+from hedgerow._settings import Policy
 from hedgerow_http._methods import DECLARED_SAFETY, method_attributes, span_name
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -78,15 +79,16 @@ class HttpClient(Client):
             raise ConfigError("replicas must all have the same scheme, and that of the client's base_url")
         self._cached = functools.lru_cache(KEPT_ROUTES)(self._for_pattern)
 
-    def match(self, method: str, path: str) -> Match:
-        match = self.table.for_http(method, path)
+    def policy(self, method: str, path: Callable[[], str]) -> Policy:
+        table = self.table
+        match = table.for_http(method, path().partition("?")[0]) if table.http_patterns else table.default
         changes = current_scope.get().changes
-        return self.overridden(match, changes, method) if changes else match
+        return (self.overridden(match, changes, method) if changes else match).policy
 
     def destination(self, method: str, origin: Origin, path: str) -> Destination:
-        match = self.match(method, path)
-        if current_scope.get().changes:
-            return self._build(method, origin, match)
+        match = self.table.for_http(method, path) if self.table.http_patterns else self.table.default
+        if changes := current_scope.get().changes:
+            return self._build(method, origin, self.overridden(match, changes, method))
         return self._cached(method, origin, match.pattern)
 
     def _for_pattern(self, method: str, origin: Origin, pattern: str) -> Destination:

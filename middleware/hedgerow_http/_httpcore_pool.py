@@ -12,7 +12,7 @@ async def reclaim(transport: Any, extensions: dict[str, Any]) -> None:
     while transport is not None and not hasattr(transport, "_pool"):  # wrappers name their inner one alike
         transport = vars(transport).get("_transport")
     pool = getattr(transport, "_pool", None)
-    if pool is None or not type(pool).__module__.startswith("httpcore."):
+    if pool is None or type(pool).__module__.partition(".")[0] != "httpcore":
         return
     pool._requests[:] = [entry for entry in pool._requests if entry.request.extensions is not extensions]
     owned = {entry.connection for entry in pool._requests}

@@ -12,7 +12,7 @@ from hedgerow._engine import Attempt
 from hedgerow._errors import CircuitOpen, DeadlineExceeded, blend
 from hedgerow._outcome import LOCAL, Outcome
 from hedgerow._patterns import Policies
-from hedgerow_http._call import Exchange, HttpCall, outcome_of, shrunk
+from hedgerow_http._call import Exchange, HttpCall, current_exchange, outcome_of, shrunk
 from hedgerow_http._client import HttpClient, Origin
 from hedgerow_http._httpcore_pool import reclaim
 from hedgerow_http._httpx_streams import AsyncBody, BlockingBody, bind_new_sockets, io_deadline, stream_class
@@ -91,7 +91,7 @@ class _Call(HttpCall):
         # Naming an encoding while ours are added spares httpx from trying each one on every header.
         request.headers = self._library.Headers(original.headers, "latin-1")
         self.stamp(attempt, request.headers)
-        request.headers.encoding = None
+        request.headers.encoding = original.headers._encoding
         request.extensions = dict(original.extensions)
         if attempt.expires < NEVER or self.default_limit is not None:
             request.extensions["timeout"] = limits = _Limits(self._own_limits)
@@ -220,16 +220,19 @@ def intercept(
     ours = HttpClient(policy, replicas, base, blocking=blocking, **options)
     transport, send = _Transport(library, ours, client._transport_for_url), client.send
 
-    def exchange(request: Any) -> Exchange:
-        return Exchange(ours, request.method, _path(request.url).partition("?")[0])
-
     def send_blocking(request: Any, **kwargs: Any) -> Any:
-        with exchange(request):
+        token = current_exchange.set(Exchange(ours, request.method, lambda: _path(request.url)))
+        try:
             return send(request, **kwargs)
+        finally:
+            current_exchange.reset(token)
 
     async def send_async(request: Any, **kwargs: Any) -> Any:
-        with exchange(request):
+        token = current_exchange.set(Exchange(ours, request.method, lambda: _path(request.url)))
+        try:
             return await send(request, **kwargs)
+        finally:
+            current_exchange.reset(token)
 
     # Replacing the choice of transport, and no transport, keeps every mount, proxy and pool as it is.
     client._transport_for_url = lambda url: transport

@@ -69,9 +69,6 @@ class _Body(Body):
         self.attempt = attempt
         self._stream = stream
 
-    def _overdue(self) -> bool:
-        return self.call.body_deadline() <= _clock.now()
-
 
 class BlockingBody(_Body):
     def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
@@ -81,7 +78,7 @@ class BlockingBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         call, chunks = self.call, iter(self._stream)
         try:
-            while not self._overdue():
+            while _clock.now() < call.body_deadline():
                 token = io_deadline.set(call.body_deadline)
                 try:
                     chunk = next(chunks, None)
@@ -113,7 +110,7 @@ class AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         call, chunks = self.call, aiter(self._stream)
         try:
-            while not self._overdue():
+            while _clock.now() < call.body_deadline():
                 with Alarm(call.body_deadline):
                     chunk = await anext(chunks, None)
                 if chunk is None:

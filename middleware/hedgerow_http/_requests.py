@@ -163,8 +163,11 @@ def intercept(
         # A redirect comes back through here.
         if not isinstance(request, requests.PreparedRequest) or (exchange and exchange.client is ours):
             return send(request, **kwargs)
-        with Exchange(ours, request.method or "", request.path_url.partition("?")[0]):
+        token = current_exchange.set(Exchange(ours, request.method or "", lambda: request.path_url))
+        try:
             return send(request, **kwargs)
+        finally:
+            current_exchange.reset(token)
 
     # Replacing the choice of adapter, and no adapter, also covers those that are mounted later.
     session.get_adapter = lambda url: _Adapter(ours, find, url)

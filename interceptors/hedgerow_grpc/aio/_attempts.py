@@ -35,16 +35,11 @@ class AsyncGrpcCall(GrpcCall, AsyncCall):
         error: Exception = blend(grpc.aio.AioRpcError, kind)(code, initial, trailing, details, debug)
         return error
 
-    async def open(self, attempt: Attempt, request: Any) -> Any:
-        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, request)
-        # An interceptor's continuation is a coroutine that gives the call.
-        attempt.handle = await rpc if asyncio.iscoroutine(rpc) else rpc
-        return attempt.handle
-
 
 class UnaryCall(AsyncGrpcCall):
     async def send(self, attempt: Attempt) -> Outcome:
-        rpc = await self.open(attempt, self.request)
+        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, self.request)
+        attempt.handle = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
         try:
             attempt.value = await rpc
         except BaseException:
@@ -93,7 +88,9 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
 
     async def send(self, attempt: Attempt) -> Outcome:
         replay = self.replay
-        rpc = await self.open(attempt, self._messages(replay, replay.begin()) if replay else self.request)
+        request = self._messages(replay, replay.begin()) if replay else self.request
+        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, request)
+        attempt.handle = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
         self.notify()
         try:
             if replay is not None:

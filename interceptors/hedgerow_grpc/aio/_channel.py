@@ -7,11 +7,12 @@ from typing import Any, Unpack
 import grpc
 
 from hedgerow._patterns import Policies
-from hedgerow_grpc._call import OPTIONS, Endpoint, snapshot
+from hedgerow_grpc._call import OPTIONS, Endpoint
 from hedgerow_grpc._channels import Replicas
 from hedgerow_grpc._client import GrpcClient, GrpcOptions, as_replicas
 from hedgerow_grpc.aio import _rpc
 from hedgerow_grpc.aio._attempts import StreamCall, UnaryCall
+from hedgerow_grpc.aio._progress import StreamProgress, UnaryProgress
 
 _State = grpc.ChannelConnectivity
 _BEST_FIRST = (_State.READY, _State.CONNECTING, _State.IDLE, _State.TRANSIENT_FAILURE, _State.SHUTDOWN)
@@ -28,9 +29,9 @@ def start(
 ) -> Any:
     stream = _STREAMS.get((endpoint.request_streaming, endpoint.response_streaming))
     if stream is None:
-        call = UnaryCall(endpoint, snapshot(request), timeout, metadata, options)
-        return _rpc.UnaryUnary(_rpc.UnaryProgress(call, live))
-    return stream(_rpc.StreamProgress(StreamCall(endpoint, request, timeout, metadata, options), live))
+        call = UnaryCall(endpoint, request, timeout, metadata, options)
+        return _rpc.UnaryUnary(UnaryProgress(call, live))
+    return stream(StreamProgress(StreamCall(endpoint, request, timeout, metadata, options), live))
 
 
 class _MultiCallable:
