@@ -121,9 +121,12 @@ def test_the_signature_and_its_types_are_kept(tmp_path):
     def lookup(key: str, *, limit: int = 1) -> list[int]: ...
 
     assert inspect.signature(protect(on=OSError, safety="read")(lookup)) == inspect.signature(lookup)
-    program = "import hedgerow\n@hedgerow.protect(on=OSError, safety='read')\nasync def f(key: str) -> int: return 1\n"
+    program = "import hedgerow\n@hedgerow.protect(on=OSError, safety='read')\n"
+        "async def f(key: str) -> int: return 1\n"
     command = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path, "-c", program + "reveal_type(f)"]
-    revealed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace("builtins.", "")
+    revealed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace(
+        "builtins.", ""
+    )
     assert "def (key: str) -> typing.Coroutine[Any, Any, int]" in revealed
 
 

@@ -150,8 +150,8 @@ class Engine:
                 attempt.healthy = False
             if route.latency is not None:
                 route.latency.unanswered(now - attempt.started)
-        elif outcome.server_fault:
-            attempt.healthy = False
+        elif outcome.server_fault and not (outcome.unprocessed and outcome.wait is not None):
+            attempt.healthy = False  # a server that sheds its excess is working, and must not lose the rest
 
     def _obstacle(
         self, attempt: Attempt, outcome: Outcome, expired: bool, transient: bool

@@ -1,5 +1,6 @@
 """The state and the decisions of one incoming request, for every kind of server."""
 
+import asyncio
 from typing import Any, TypedDict
 
 from opentelemetry import context, propagate, trace
@@ -68,7 +69,8 @@ class Server:
         self.telemetry = Telemetry(tracer_provider, meter_provider)
 
 
-def _margin(seconds: float) -> float:
+def kept_back(seconds: float) -> float:
+    """The part of its time that a layer keeps, so that its error still arrives in time."""
     return min(0.1 * seconds, 0.02)
 
 
@@ -115,7 +117,7 @@ class Request(Hop):
 
     def shorten(self, seconds: float, now: float) -> None:
         if now + seconds < self.cutoff:
-            margin = _margin(seconds)
+            margin = kept_back(seconds)
             self.deadline = min(self.deadline, now + seconds - margin)
             self.cutoff = min(self.cutoff, now + seconds - margin / 2)
 
@@ -128,6 +130,11 @@ class Request(Hop):
         self.lifted = True
         self.deadline = self._arrived + self._own_timeout
         self.cutoff = NEVER
+
+    async def detached_work(self) -> None:
+        """Wait until no `detached()` block of the handler is open. Threads may close them, so this polls."""
+        while self.detached_blocks:
+            await asyncio.sleep(0.005)
 
     def expired(self) -> bool:
         return self.deadline <= _clock.now()

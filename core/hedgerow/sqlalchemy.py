@@ -15,6 +15,7 @@ from hedgerow import _clock
 from hedgerow._clock import NEVER
 from hedgerow._context import current_scope
 from hedgerow._errors import ConfigError, DeadlineExceeded, blend, needs_extra
+from hedgerow._serving import kept_back
 
 with needs_extra("sqlalchemy"):
     from sqlalchemy import Connection, Dialect, Engine, event
@@ -212,7 +213,7 @@ def _choose(dialect: Dialect, session: _Session, timeout: _Timeout, deadline: fl
         raise dialect.loaded_dbapi.OperationalError(_TOO_LATE)
     left = deadline - now
     # The server's error should come before a task is cancelled, which costs its connection.
-    left -= min(0.1 * left, 0.02)
+    left -= kept_back(left)
     limit = max(int(min(left * 1000, _LONGEST_MS)), 1)  # zero would mean no limit
     own = _milliseconds(timeout.own)
     if own <= limit and not timeout.ours:

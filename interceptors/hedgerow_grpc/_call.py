@@ -117,8 +117,12 @@ class GrpcCall(Call):
     def classify(self, attempt: Attempt, error: Exception) -> Outcome:
         outcome = outcome_of(error)
         status: Any = error
+        # A server cancels the call at its deadline, and that news can beat the channel's own timer.
+        if outcome.status == "CANCELLED" and attempt.expires - _clock.now() < 0.005:
+            outcome = Outcome("status", "DEADLINE_EXCEEDED")
         if outcome.out_of_time and attempt.nearly_expired(_clock.now()):
-            attempt.error = self.status_as(DeadlineExceeded, status.code(), status.details(), error)
+            code = grpc.StatusCode.DEADLINE_EXCEEDED
+            attempt.error = self.status_as(DeadlineExceeded, code, status.details(), error)
             attempt.error.__cause__ = error
         if self.method.service_config and outcome.result == "status" and status.initial_metadata():
             self.engine.replayable = False  # under A6, response headers commit even a unary call

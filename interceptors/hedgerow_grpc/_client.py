@@ -34,7 +34,7 @@ class Ours:
     """Marks the channels and interceptors of this package."""
 
 
-def _declared_safety(name: str) -> Safety | None:
+def declared_safety(name: str) -> Safety | None:
     service, _, method = name.partition("/")
     try:
         descriptor = descriptor_pool.Default().FindServiceByName(service).methods_by_name[method]
@@ -95,7 +95,7 @@ class Method:
         match = client.table.for_grpc(name)
         if changes:
             match = client.overridden(match, changes, name)
-        policy, declared = match.policy, _declared_safety(name)
+        policy, declared = match.policy, declared_safety(name)
 
         known = [address for address in client.addresses if address]
         target = client.target or ",".join(sorted(set(known))) or name.partition("/")[0]

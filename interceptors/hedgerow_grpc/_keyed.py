@@ -17,7 +17,7 @@ from hedgerow._idempotency.gate import Gate, Visit
 from hedgerow._idempotency.release import releasing
 from hedgerow._log import logger
 from hedgerow._outcome import GRPC_CODES
-from hedgerow_grpc._client import _declared_safety
+from hedgerow_grpc._client import declared_safety
 from hedgerow_grpc._served import behavior_of
 from hedgerow_grpc._status import Pairs
 
@@ -36,7 +36,7 @@ def keys_of(details: Any, handler: Any) -> list[str]:
     keys = [value for key, value in details.invocation_metadata or () if key == _wire.IDEMPOTENCY_KEY]
     if not keys:
         return []
-    declared = _declared_safety(details.method.removeprefix("/"))
+    declared = declared_safety(details.method.removeprefix("/"))
     return [] if declared == "read" or (declared and _is_stream(handler)) else keys
 
 

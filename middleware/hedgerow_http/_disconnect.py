@@ -4,15 +4,19 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from hedgerow._serving import Request, current_request
 from hedgerow_http._asgi import Message, Receive
 
 
 class DisconnectWatch:
     """`receive` stands in for the server's. At most one chunk of the body is ever read ahead."""
 
-    __slots__ = ("_receive", "_turn", "_ahead", "_left", "_task")
+    # The application has asked for a message after the body, which can only be a disconnect.
+    app_listens = False
+    _body_taken = False
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: Receive, request: Request) -> None:
+        self._request = request
         self._receive = receive
         self._turn = asyncio.Lock()
         self._ahead: deque[Message] = deque()
@@ -20,10 +24,20 @@ class DisconnectWatch:
         self._task: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
-        if self._ahead:
-            return self._ahead.popleft()
-        async with self._turn:
-            return self._ahead.popleft() if self._ahead else await self._read()
+        self.app_listens = self._body_taken
+        try:
+            if self._ahead:
+                message = self._ahead.popleft()
+            else:
+                async with self._turn:
+                    message = self._ahead.popleft() if self._ahead else await self._read()
+        except asyncio.CancelledError:
+            self.app_listens = False
+            raise
+        self._body_taken = not message.get("more_body")
+        if message["type"] == "http.disconnect" and current_request() is self._request:
+            await self._request.detached_work()  # Django cancels its view on this message
+        return message
 
     async def _read(self) -> Message:
         if self._left:

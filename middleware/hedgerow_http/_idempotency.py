@@ -14,7 +14,7 @@ from hedgerow._idempotency.release import releasing
 from hedgerow._serving import current_request
 from hedgerow_http._asgi import App, Message, Receive, Scope, Send, encoded, send_problem
 from hedgerow_http._methods import DECLARED_SAFETY
-from hedgerow_http._middleware import _RESPONDER, HedgerowMiddleware
+from hedgerow_http._middleware import RESPONDER, HedgerowMiddleware
 
 # How long a streamed answer goes on without learning that its client has left. An endless one must stop.
 STREAM_PATIENCE = 60.0
@@ -134,7 +134,7 @@ class _Recorder:
 
     async def run(self, app: App, scope: Scope) -> None:
         # The scope is changed in place, because outer layers read what routing writes to it.
-        added = {_ADMITTED: True, _RESPONDER: scope.get(_RESPONDER) or _Misplaced(self._visit)}
+        added = {_ADMITTED: True, RESPONDER: scope.get(RESPONDER) or _Misplaced(self._visit)}
         if extensions := scope.get("extensions"):
             added["extensions"] = {name: extensions[name] for name in extensions if name not in _UNRECORDED}
         before = {name: scope[name] for name in added if name in scope}

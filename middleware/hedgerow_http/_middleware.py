@@ -13,7 +13,7 @@ from hedgerow_http._responder import Responder
 
 HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
 
-_RESPONDER = "hedgerow.responder"
+RESPONDER = "hedgerow.responder"
 _DIGIT = re.compile("[0-9]")
 
 
@@ -61,21 +61,21 @@ class HedgerowMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
-        elif _RESPONDER in scope:  # a mounted application has the middleware too
+        elif RESPONDER in scope:  # a mounted application has the middleware too
             if self._server.limiter is not None:
                 raise ConfigError("shedding must be set on the outermost HedgerowMiddleware")
-            scope[_RESPONDER].shorten(self._server.timeout)
+            scope[RESPONDER].shorten(self._server.timeout)
             await self.app(scope, receive, send)
         else:
             safe = DECLARED_SAFETY.get(scope["method"]) == "read"
             responder = Responder(self._server, scope, receive, send, cancellable=safe or self._cancel_writes)
             if self._server.limiter is not None and not self._is_health_check(scope):
                 await responder.request.admit_on_loop(_likely_route(scope))
-            scope[_RESPONDER] = responder
+            scope[RESPONDER] = responder
             try:
                 await responder.run(self.app)
             finally:
-                scope.pop(_RESPONDER, None)
+                scope.pop(RESPONDER, None)
 
     def _is_health_check(self, scope: Scope) -> bool:
         path = scope["path"].rstrip("/")

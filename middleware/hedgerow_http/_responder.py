@@ -1,6 +1,7 @@
 """One HTTP request on its way through the middleware."""
 
 import asyncio
+import contextlib
 import sys
 from typing import Any
 
@@ -14,6 +15,10 @@ from hedgerow_http._methods import DECLARED_SAFETY, method_attributes, redacted,
 
 # Watching for a disconnect takes a task, which a request that ends sooner than this is spared.
 _WATCH_AFTER = 0.05
+
+# How long an application that listens for a disconnect has to stop its handler itself. Django must: it
+# does not pass a cancellation on to its view.
+_OWN_STOP = 1.0
 
 _ANSWERS: dict[Trouble | None, tuple[int, str]] = {
     "deadline": (504, "The deadline passed."),
@@ -31,7 +36,7 @@ class Responder:
         self.request = Request(server, as_headers(scope["headers"]))
         self._scope = scope
         self._send = send
-        self._watch = DisconnectWatch(receive) if cancellable else None
+        self._watch = DisconnectWatch(receive, self.request) if cancellable else None
         self._receive = receive if self._watch is None else self._watch.receive
         self._timer: asyncio.TimerHandle | None = None
         self._watching = False
@@ -40,6 +45,7 @@ class Responder:
         self._silenced = False  # we have answered, or nobody is left to answer
         self._held: list[Message] | None = None
         self._late_answer: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
 
     async def run(self, app: App) -> None:
         request, error = self.request, None
@@ -79,13 +85,21 @@ class Responder:
                 await self._send_held(None)
         finally:
             self._disarm()
+            if self._stopping is not None:
+                self._stopping.cancel()
             if self._cancelled:
                 task.uncancel()
             if self._late_answer is not None:
                 await self._late_answer
+        if self._status is None and self._silenced:
+            # Nobody reads it, but layers further out expect an answer. The number is nginx's for this.
+            self._status = 499
+            with contextlib.suppress(OSError):
+                await self._send({"type": "http.response.start", "status": 499, "headers": []})
+                await self._send({"type": "http.response.body"})
 
     def shorten(self, seconds: float) -> None:
-        if self._status is None and not self.request.lifted:
+        if self._status is None and not (self.request.lifted or self._silenced):
             self.request.shorten(seconds, _clock.now())
             self._arm()
 
@@ -123,6 +137,13 @@ class Responder:
 
     def _cancel(self) -> None:
         self._disarm()
+        self._stopping = asyncio.create_task(self._cancel_when_allowed())
+
+    async def _cancel_when_allowed(self) -> None:
+        if self._watch is not None and self._watch.app_listens:
+            await self.request.detached_work()
+            await asyncio.sleep(_OWN_STOP)
+        await self.request.detached_work()
         self._cancelled = True
         self._task.cancel()
 

@@ -56,6 +56,13 @@ async def test_it_counts_the_last_attempt_of_each_call_and_no_client_error(conne
     assert answers == ["ok"] * 2 + ["not_found"] * 3 + ["ok"]
 
 
+async def test_a_server_that_sheds_does_not_open_it(connect, witness):
+    witness.script(*[Step("unavailable", unprocessed=True, wait=0.1)] * 5)
+    client = connect(GUARDED)
+    await fail(client, 5)
+    assert (await client.read()).answer == "ok"
+
+
 async def test_impatient_callers_cannot_open_it(connect, witness):
     witness.script(then=Step(delay=0.05))
     client = connect(Policy(breaker=Breaker(consecutive=3)))

@@ -148,6 +148,19 @@ async def test_an_async_route_is_cancelled_at_the_deadline(serve, method, option
         assert await sleeper.fate() == "cancelled"
 
 
+async def test_cancelling_waits_for_a_detached_block(serve):
+    audit, rest = Sleeper(3 * LIMIT), Sleeper()
+
+    async def handler():
+        with hedgerow.detached():
+            await audit.handle()
+        await rest.handle()
+
+    async with serve(handler, timeout=LIMIT) as client:
+        assert (await client.get("/")).status_code == 504
+        assert (await audit.fate(), await rest.fate()) == ("finished", "cancelled")
+
+
 async def test_a_def_route_cannot_delay_its_504_or_other_requests(serve):
     answered, seen = threading.Event(), []
 

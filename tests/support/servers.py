@@ -1,4 +1,4 @@
-"""Every kind of Hedgerow server behind one interface: each runs the blocking function that a test gives it."""
+"""Every kind of Hedgerow server behind one interface. Each runs a blocking function of the test's."""
 
 import asyncio
 import contextlib

@@ -1,5 +1,6 @@
 """The interceptor of an asyncio server."""
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator
@@ -25,17 +26,39 @@ async def _guarded(served: Served, step: Behavior, *args: Any) -> Any:
         await served.abort(*answer)
 
 
+async def _result(task: asyncio.Task[Any]) -> Any:
+    await asyncio.wait([task])
+    return task.result()
+
+
+async def _stop(served: Served, task: asyncio.Task[Any]) -> None:
+    # Its caller has had an answer, or has left. Retrieving an error keeps asyncio from logging it.
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    try:
+        await served.hedgerow.detached_work()
+    finally:
+        task.cancel()
+    await asyncio.wait([task])
+
+
 def _wrap_coroutine(served: Served, behavior: Behavior) -> Behavior:
     async def handle(request: Any, context: Any) -> Any:
+        task = None
         try:
             if refusal := served.begin(context):
                 await served.refuse(refusal)
-            response = await _guarded(served, behavior, request, served)
+            # In a task of its own, because grpcio cancels this one even in the middle of `detached()`.
+            task = asyncio.create_task(behavior(request, served))
+            response = await _guarded(served, _result, task)
             served.returned()
             return response
         finally:
-            served.end()
-            served.hedgerow.leave()
+            try:
+                if task is not None and not task.done():
+                    await _stop(served, task)
+            finally:
+                served.end()
+                served.hedgerow.leave()
 
     return handle
 
