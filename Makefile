@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench traces protos
+.PHONY: demo test test-lowest lint bench traces protos
 
 demo: $(VENV)/.demo protos
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.test protos
 	$(BIN)/python -m pytest $(ARGS)
+
+test-lowest:
+	$(MAKE) test VENV=.venv-lowest CONSTRAINTS="--constraint .venv-lowest/lowest.txt"
 
 lint: $(VENV)/.test protos
 	$(BIN)/ruff check
@@ -38,5 +41,6 @@ $(VENV)/.pip:
 
 # One stamp for each dependency group of pyproject.toml.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
-	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $*
+	grep -oE '"[a-z][a-z0-9-]*(\[[a-z]+\])?>=[0-9.]+"' pyproject.toml | sed -E 's/"|\[[a-z]+\]//g; s/>=/==/' > $(VENV)/lowest.txt
+	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $* $(CONSTRAINTS)
 	@touch $@

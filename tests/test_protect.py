@@ -122,7 +122,7 @@ def test_the_signature_and_its_types_are_kept(tmp_path):
 
     assert inspect.signature(protect(on=OSError, safety="read")(lookup)) == inspect.signature(lookup)
     program = "import hedgerow\n@hedgerow.protect(on=OSError, safety='read')\n"
-        "async def f(key: str) -> int: return 1\n"
+    program += "async def f(key: str) -> int: return 1\n"
     command = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path, "-c", program + "reveal_type(f)"]
     revealed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace(
         "builtins.", ""

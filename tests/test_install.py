@@ -1,0 +1,70 @@
+"""Installed outside the checkout, the package works."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import program
+from tests.test_docs import FENCE, ROOT
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def run(*command, cwd):
+    ran = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    return ran.stdout
+
+
+def installed(requirement, folder):
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    python = folder / "venv" / "bin" / "python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=folder)
+    return python
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, cwd=ROOT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def git_url(tmp_path):
+    """A repository of the files as they are now, committed or not."""
+    git, source = program("git"), tmp_path / "source"
+    for name in ("core", "interceptors", "middleware"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--message=test"]):
+        run(git, *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_the_readmes_first_example_runs(source, request, tmp_path):
+    found = request.getfixturevalue(source)
+    python = installed(f"hedgerow[grpc] @ {found.as_uri() if source == 'wheel' else found}", tmp_path)
+    blocks = FENCE.findall((ROOT / "README.md").read_text())
+    example = next(code for _, language, code in blocks if language == "python")
+    assert run(python, "-c", example, cwd=tmp_path) == "b'hello' after 3 attempts\n"
+
+
+def test_the_core_needs_no_grpc_or_http_library(wheel, tmp_path):
+    python = installed(wheel, tmp_path)
+    run(python, "-c", "import hedgerow, hedgerow.testing, hedgerow_http; hedgerow.Policy()", cwd=tmp_path)
+    assert "check" in run(python.with_name("hedgerow"), "--help", cwd=tmp_path)
+    assert len(list((tmp_path / "venv").glob("lib/*/site-packages/hedgerow*/py.typed"))) == 3
+    redis = "import hedgerow_http as h; h.IdempotencyMiddleware(None, store='redis://127.0.0.1', caller=str)"
+    for extra, code in {
+        "grpc": "import hedgerow_grpc",
+        "sqlalchemy": "import hedgerow.sqlalchemy",
+        "redis": redis,
+    }.items():
+        failed = subprocess.run([python, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+        assert f"hedgerow[{extra}]" in failed.stderr
