@@ -1,8 +1,10 @@
 """Cancel the current asyncio task at an instant that may move."""
 
 import asyncio
-from collections.abc import Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from types import TracebackType
+from typing import Any
 
 from hedgerow import _clock
 from hedgerow._errors import DeadlineExceeded
@@ -44,3 +46,21 @@ class Alarm:
             self._timer = None
             if self.rang and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
                 raise DeadlineExceeded("the deadline passed") from error
+
+
+@types.coroutine
+def within(instant: Callable[[], float], awaitable: Awaitable[Any]) -> Generator[Any, None, Any]:
+    """Await under an `Alarm` that is set only if it has to wait. Most chunks of a body are already there."""
+    steps = awaitable.__await__()
+    try:
+        waiting = steps.send(None)
+        with Alarm(instant):
+            while True:
+                try:
+                    yield waiting
+                except BaseException as error:
+                    waiting = steps.throw(error)
+                else:
+                    waiting = steps.send(None)
+    except StopIteration as done:
+        return done.value

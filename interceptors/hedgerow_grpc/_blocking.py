@@ -21,7 +21,7 @@ from hedgerow_grpc._status import SUCCESS
 
 
 class _Metadata(tuple[Any, ...], Stamped):
-    pass
+    __slots__ = ()
 
 
 class BlockingGrpcCall(GrpcCall, BlockingCall):

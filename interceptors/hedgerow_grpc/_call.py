@@ -27,6 +27,8 @@ _REPLACED = (_wire.TIMEOUT, _wire.PREVIOUS_ATTEMPTS)
 class Stamped:
     """Marks metadata that has been through Hedgerow, to catch an interceptor put on top of another."""
 
+    __slots__ = ()
+
 
 class Endpoint(NamedTuple):
     """A method of an intercepted channel: how to start it on each replica."""

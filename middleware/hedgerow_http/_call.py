@@ -139,13 +139,21 @@ class HttpCall(Call):
 class Body:
     """Ends the call's spans if its response is dropped unread."""
 
-    call: HttpCall
-    attempt: Attempt
+    owner: tuple[HttpCall, Attempt] | None
+
+    def _open_call(self) -> HttpCall | None:
+        """None also for a response that was thrown away for a retry."""
+        owner = self.owner
+        return (
+            owner[0]
+            if owner is not None and owner[0].unsettled and owner[0].engine.last is owner[1]
+            else None
+        )
 
     def settle(self) -> None:
-        if self.call.engine.last is self.attempt:  # not a response that was thrown away for a retry
-            self.call.settle()
+        if call := self._open_call():
+            call.settle()
 
     def __del__(self) -> None:
-        if self.call.unsettled and self.call.engine.last is self.attempt:
-            from_finalizer(self.call.settle)
+        if self.owner is not None and (call := self._open_call()):
+            from_finalizer(call.settle)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from hedgerow import _clock
-from hedgerow._alarm import Alarm
+from hedgerow._alarm import within
 from hedgerow._engine import Attempt
 from hedgerow._errors import DeadlineExceeded
 from hedgerow_http._call import Body, HttpCall, shrunk
@@ -65,9 +65,18 @@ def stream_class(body: type, library_base: type) -> Any:
 
 class _Body(Body):
     def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
-        self.call = call
-        self.attempt = attempt
+        self.owner = (call, attempt)
         self._stream = stream
+
+    def _call(self) -> HttpCall:
+        if self.owner is None:
+            raise RuntimeError("the response is closed")
+        return self.owner[0]
+
+    def closed(self) -> None:
+        """httpx keeps a response in a reference cycle, which should not keep the whole call with it."""
+        self.settle()
+        self.owner = None
 
 
 class BlockingBody(_Body):
@@ -76,7 +85,7 @@ class BlockingBody(_Body):
         bind(attempt.value.extensions.get("network_stream"))
 
     def __iter__(self) -> Iterator[bytes]:
-        call, chunks = self.call, iter(self._stream)
+        call, chunks = self._call(), iter(self._stream)
         try:
             while _clock.now() < call.body_deadline():
                 token = io_deadline.set(call.body_deadline)
@@ -101,18 +110,19 @@ class BlockingBody(_Body):
         try:
             self._stream.close()
         finally:
-            self.settle()
+            self.closed()
 
 
 class AsyncBody(_Body):
-    """The attempt's handle repairs the pool."""
+    def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
+        super().__init__(call, attempt, stream)
+        self._repair_pool = attempt.handle
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        call, chunks = self.call, aiter(self._stream)
+        call, chunks = self._call(), aiter(self._stream)
         try:
             while _clock.now() < call.body_deadline():
-                with Alarm(call.body_deadline):
-                    chunk = await anext(chunks, None)
+                chunk = await within(call.body_deadline, anext(chunks, None))
                 if chunk is None:
                     return
                 yield chunk
@@ -122,7 +132,7 @@ class AsyncBody(_Body):
         except BaseException as error:
             timeout = call.body_failed(error)
             await self.aclose()
-            await self.attempt.handle()
+            await self._repair_pool()
             if timeout is not None:
                 raise timeout from error
             raise
@@ -131,7 +141,7 @@ class AsyncBody(_Body):
         try:
             await self._stream.aclose()
         except BaseException:
-            await self.attempt.handle()
+            await self._repair_pool()
             raise
         finally:
-            self.settle()
+            self.closed()

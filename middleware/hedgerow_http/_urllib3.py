@@ -103,7 +103,7 @@ class WatchedBody(Body):
 
     def __init__(self, call: HttpCall, attempt: Attempt, raw: Any) -> None:
         self.call = call
-        self.attempt = attempt
+        self.owner = (call, attempt)
         self._raw = raw
         self._reading = False
         self._tether = Tether(call.body_deadline, raw.shutdown)
