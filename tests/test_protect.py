@@ -10,7 +10,7 @@ import pytest
 
 import hedgerow
 from hedgerow import Breaker, ConfigError, Hedge, Policy, protect, testing
-from tests.support.witness import DOWN
+from tests.support.witness import DOWN, HANG
 
 
 class Vendor:
@@ -150,3 +150,36 @@ def test_misuse_is_a_config_error():
     ]:
         with pytest.raises(ConfigError, match=message):
             protect(**{"on": OSError, "safety": "read", **options})(function)
+
+
+async def test_a_policy_can_make_it_less_repeatable(vendor):
+    with pytest.raises(ConnectionError):
+        await vendor.protected(ConnectionError(), safety="read", policy=Policy(safety="write"))()
+
+
+async def test_an_error_object_may_be_raised_again(vendor):
+    error = ConnectionError()
+    call = vendor.protected(*[error] * 6)
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await call()
+    assert (len(vendor.runs), len(error.__notes__)) == (6, 1)
+
+
+@pytest.mark.parametrize("adapter", ["requests", "httpx-async"])
+@pytest.mark.parametrize(("verb", "arrivals"), [("POST", 1), ("GET", 3)])
+async def test_an_attempt_that_timed_out_in_a_write_is_not_repeated(
+    adapter, connect, witness, verb, arrivals
+):
+    witness.script(then=HANG)
+    client = connect().client
+
+    async def awaiting():
+        await client.request(verb, witness.address)
+
+    decorate = protect(Policy(attempt_timeout=0.2), on=OSError, safety="idempotent")
+    with pytest.raises(hedgerow.DeadlineExceeded):
+        if adapter == "requests":
+            decorate(lambda: client.request(verb, witness.address))()
+        await decorate(awaiting)()
+    assert witness.count == arrivals

@@ -34,6 +34,8 @@ from hedgerow._telemetry import Protocol, Telemetry
 # How long a unary call or an HTTP request waits for a response when nothing at all limits it.
 DEFAULT_TIMEOUT = 30.0
 
+_WRITES = ("write", "keyed")
+
 # Told of every call that ends; see `hedgerow.testing`.
 observers: list[Callable[["Call", StopReason], None]] = []
 
@@ -81,6 +83,10 @@ class Call(abc.ABC):
 
     def status_error(self, attempt: Attempt) -> Exception:
         """The error to give a fallback, where the library answers a failure with a response."""
+        raise NotImplementedError
+
+    def drop_unprocessed(self, attempt: Attempt) -> None:
+        """Take that header off the answer: it is true of this attempt, but an earlier one may have run."""
         raise NotImplementedError
 
     def expiry(self, attempt: Attempt) -> float:
@@ -143,7 +149,10 @@ class Call(abc.ABC):
 
     def abandon(self) -> None:
         """The caller has left."""
-        self.engine.cancel(_clock.now())
+        engine = self.engine
+        engine.cancel(_clock.now())
+        if self._hop is not None and engine.running and engine.route.safety in _WRITES:
+            self._hop.latest = GiveUp("cancelled", write=True, at=_clock.now())
         self._end_losers()
         self.settle(CANCELLED)
         self._end("cancelled", CANCELLED, None)
@@ -179,6 +188,9 @@ class Call(abc.ABC):
         if last is None:
             outcome, error = None, self._unsent_error(reason)
         else:
+            outcomes = [attempt.outcome or CANCELLED for attempt in engine.attempts]
+            if outcomes[last.number - 1].unprocessed and not all(each.did_nothing for each in outcomes):
+                self.drop_unprocessed(last)
             outcome, error = last.outcome, last.error or (self.status_error(last) if falls_back else None)
         self._give_up(reason, outcome, error, last.value if error is None and last else None)
         if not (self.unsettled or falls_back):
@@ -233,10 +245,13 @@ class Call(abc.ABC):
             return
         wait = engine.hint_left(_clock.now()) if outcome is None or outcome.wait is None else outcome.wait
         stop = reason == "server_stop" or (reason in ("attempts", "budget") and wait is None)
-        give_up = GiveUp(reason, _trouble(reason, outcome), wait, stop or bool(outcome and outcome.stop))
+        stop |= outcome is not None and outcome.stop
+        write = engine.route.safety in _WRITES
+        give_up = GiveUp(reason, _trouble(reason, outcome), wait, stop, write, _clock.now())
         mark(error or response, give_up)
-        if error is not None:
-            error.add_note(f"hedgerow: {self.name} {_log.explain(reason, len(engine.attempts))}")
+        note = f"hedgerow: {self.name} {_log.explain(reason, len(engine.attempts))}"
+        if error is not None and note not in getattr(error, "__notes__", ()):  # an error may be raised again
+            error.add_note(note)
         if self._hop is not None:
             self._hop.latest = give_up
             self._hop.rate_limited |= outcome is not None and outcome.status in RATE_LIMITED

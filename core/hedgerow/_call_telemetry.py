@@ -118,7 +118,7 @@ class CallTelemetry:
         attributes = {"hedgerow.target": call.engine.route.target}
         if call.protocol == "grpc":
             attributes["rpc.method"] = call.name
-        labels = self._metrics.client_labels(attributes)
+        labels = self._metrics.target_labels(attributes)
         self._metrics.targets.add(labels["hedgerow.target"])
         return labels
 

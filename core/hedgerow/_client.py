@@ -1,6 +1,7 @@
 """What every client entry point holds."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from opentelemetry.metrics import MeterProvider
@@ -40,7 +41,7 @@ class Client:
             for match in self.table.matches.values():
                 refuse_async_fallback(match.policy)
 
-    def overridden(self, match: Match, changes: dict[str, Any], own_pattern: str) -> Match:
+    def overridden(self, match: Match, changes: Mapping[str, Any], own_pattern: str) -> Match:
         """An override that states a safety counts as a pattern that names this very call."""
         changes = dict(changes)
         if "budget" in changes and hasattr(match.policy, "throttle"):

@@ -9,6 +9,11 @@ NEVER = float("inf")
 LONGEST = 9_999_999.0
 
 
+def kept_back(seconds: float) -> float:
+    """The part of its time that a layer keeps, so that its error still arrives in time."""
+    return min(0.1 * seconds, 0.02)
+
+
 def real_wait_until(instant: float) -> float:
     return instant - now()
 

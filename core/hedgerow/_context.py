@@ -1,6 +1,7 @@
 """What a call inherits from the code around it: the deadline, the request being served, and overrides."""
 
 import contextlib
+from collections import ChainMap
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
 from types import TracebackType
@@ -15,6 +16,9 @@ from hedgerow._settings import Policy, check_number
 
 # How long the handler of a repeat leaves retrying to its caller. A long-lived stream must get its own back.
 REPEAT_PERIOD = 10.0
+
+
+Changes = ChainMap[str, Any]
 
 
 class Hop:
@@ -38,18 +42,24 @@ class Hop:
 class Scope:
     """The immutable value of the context variable."""
 
-    __slots__ = ("limit", "hop", "changes")
+    __slots__ = ("limit", "hop", "changes", "detached")
 
     def __init__(
-        self, limit: float = NEVER, hop: Hop | None = None, changes: dict[str, Any] | None = None
+        self,
+        limit: float = NEVER,
+        hop: Hop | None = None,
+        changes: Changes | None = None,
+        detached: bool = False,
     ) -> None:
         self.limit = limit  # from `deadline()` blocks alone, since the hop's may lapse
         self.hop = hop
         self.changes = changes
+        # The hop's deadline does not apply. It still hears how calls end, or retries would multiply.
+        self.detached = detached
 
     def deadline(self) -> float:
         hop = self.hop
-        return self.limit if hop is None or self.limit < hop.deadline else hop.deadline
+        return self.limit if hop is None or self.detached or self.limit < hop.deadline else hop.deadline
 
 
 _EMPTY = Scope()
@@ -92,7 +102,7 @@ class deadline:
             raise RuntimeError("this deadline is in use; call hedgerow.deadline() for each block")
         outer = current_scope.get()
         limit = min(outer.limit, _clock.now() + self._seconds)
-        self._token = current_scope.set(Scope(limit, outer.hop, outer.changes))
+        self._token = current_scope.set(Scope(limit, outer.hop, outer.changes, outer.detached))
 
     def __exit__(self, *exc_info: object) -> None:
         if self._token is not None:
@@ -101,7 +111,10 @@ class deadline:
 
     async def __aenter__(self) -> None:
         self.__enter__()
-        self._alarm = Alarm(current_scope.get().deadline)
+        scope = current_scope.get()
+        # A moment later, so that a call in the block ends as a timeout, and can serve its fallback.
+        grace = _clock.kept_back(max(scope.deadline() - _clock.now(), 0)) / 2
+        self._alarm = Alarm(lambda: scope.deadline() + grace)
         self._alarm.__enter__()
 
     async def __aexit__(
@@ -120,7 +133,7 @@ def detached() -> Iterator[None]:
     hop = current_scope.get().hop
     open_blocks = [] if hop is None else hop.detached_blocks
     open_blocks.append(None)
-    token = current_scope.set(_EMPTY)
+    token = current_scope.set(Scope(hop=hop, detached=True))
     try:
         yield
     finally:
@@ -135,11 +148,11 @@ def override(**settings: Any) -> Iterator[None]:
         raise ConfigError(f"override: Policy has no setting {min(unknown)!r}")
     Policy(**settings)
     outer = current_scope.get()
-    changes = {**(outer.changes or {}), **settings}
-    token = current_scope.set(Scope(outer.limit, outer.hop, changes))
+    changes = (outer.changes or ChainMap()).new_child(settings)
+    token = current_scope.set(Scope(outer.limit, outer.hop, changes, outer.detached))
     try:
         yield
     finally:
         # A task born in the block must not go on treating its writes as safe.
-        changes.clear()
+        settings.clear()
         leave(token)

@@ -166,7 +166,7 @@ class Engine:
             return "deadline"
         if not transient or (route.retry is None and route.non_fatal is None):
             return "not_retryable"
-        if route.safety == "write" and not (outcome.unsent or outcome.unprocessed or outcome.status == 429):
+        if route.safety == "write" and not outcome.did_nothing:
             return "unsafe"
         if not self.replayable and not outcome.unsent:
             return "committed"
@@ -247,9 +247,11 @@ class Engine:
         self.wake_at = NEVER
         for loser in self.running:
             loser.outcome = CANCELLED
+            if now >= loser.expires >= loser.started + route.fair_time:
+                loser.healthy = False  # it had timed out, and the cancellation only came first
             if route.latency is not None:
                 route.latency.unanswered(now - loser.started)
         if route.circuits:
             for replica, attempt in {attempt.replica: attempt for attempt in self.attempts}.items():
-                healthy = None if reason == "cancelled" else attempt.healthy
+                healthy = None if reason == "cancelled" and attempt not in self.running else attempt.healthy
                 route.circuits[replica].record(attempt.epoch, healthy, now)

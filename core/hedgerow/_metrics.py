@@ -49,6 +49,7 @@ class Metrics:
             meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_BUCKETS
         )
         self.client_labels = LabelTable()
+        self.target_labels = LabelTable()
         self.server_labels = LabelTable()
         self._gauge_labels = LabelTable()
         # Those called with this provider that have labels of their own. The gauges name no others.

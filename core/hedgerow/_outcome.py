@@ -76,6 +76,10 @@ class Outcome:
         return self.result in ("lost", "raised") or (self.result == "status" and self.status in SERVER_FAULTS)
 
     @property
+    def did_nothing(self) -> bool:
+        return self.unsent or self.unprocessed or self.status == 429
+
+    @property
     def out_of_time(self) -> bool:
         return self.result == "timeout" or self.status in OUT_OF_TIME
 
@@ -96,6 +100,8 @@ class GiveUp(NamedTuple):
     trouble: Trouble | None = None
     wait: float | None = None
     stop: bool = False
+    write: bool = False  # another call in its place might repeat an effect
+    at: float = 0.0
 
 
 _MARK = "_hedgerow_give_up"

@@ -15,7 +15,7 @@ from hedgerow._engine import Attempt
 from hedgerow._errors import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow._outcome import LOCAL, OK, TIMEOUT, Outcome, give_up_behind
 from hedgerow._patterns import Policies, is_async, refuse_async_fallback
-from hedgerow._route import Route
+from hedgerow._route import Route, resolve_safety
 from hedgerow._settings import Safety, check_choice
 
 Parameters = ParamSpec("Parameters")
@@ -40,7 +40,8 @@ class _Protected:
             named = type(named)
         self.name = named.__qualname__
         target = client.target or f"{named.__module__}.{self.name}"
-        self.route = Route(client.table.default.policy, safety, target=target, name=self.name)
+        match = client.table.default
+        self.route = Route(match.policy, resolve_safety(match, safety), target=target, name=self.name)
         self.function = function
         self.telemetry = client.telemetry
         self.on = on
@@ -79,6 +80,15 @@ class _FunctionCall(Call):
                 outer.latest = outer.latest if last and last.error and not inner.latest else inner.latest
                 outer.rate_limited |= inner.rate_limited
 
+    def expiry(self, attempt: Attempt) -> float:
+        """A moment later, so that a call inside ends as a timeout and not as a cancellation."""
+        return attempt.expires + _clock.kept_back(attempt.expires - attempt.started) / 2
+
+    def timed_out(self, attempt: Attempt) -> Outcome:
+        hop = self._hops.get(attempt.number)
+        self.engine.replayable &= not (hop and hop.latest and hop.latest.write)
+        return super().timed_out(attempt)
+
     def describe(self, attempt: Attempt | None) -> dict[str, Any]:
         return {"code.function.name": self.name}
 
@@ -87,15 +97,18 @@ class _FunctionCall(Call):
 
     def classify(self, attempt: Attempt, error: Exception) -> Outcome:
         protected, hop = self._protected, self._hops.get(attempt.number)
-        if isinstance(error, DeadlineExceeded) and attempt.nearly_expired(_clock.now()):
-            return TIMEOUT
-        # A vendor's SDK may wrap a failed response in an error of its own, with no cause.
         behind = give_up_behind(error)
+        if behind and behind.at < attempt.started:  # the same error object was raised before
+            behind = None
+        # A vendor's SDK may wrap a failed response in an error of its own, with no cause.
         inner = behind or (hop.latest if hop else None)
-        if not isinstance(error, protected.on):
+        if isinstance(error, DeadlineExceeded) and attempt.nearly_expired(_clock.now()):
+            self.engine.replayable &= not (inner and inner.write)
+            return TIMEOUT
+        if isinstance(error, ConfigError) or not isinstance(error, protected.on):
             return LOCAL
         if inner and (inner.trouble or inner.stop):
-            return Outcome("relayed")
+            return LOCAL if hop and hop.rate_limited else Outcome("relayed")
         if behind:
             return LOCAL
         if protected.wait_hint is None:

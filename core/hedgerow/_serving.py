@@ -7,7 +7,7 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.metrics import MeterProvider
 
 from hedgerow import _clock, _wire
-from hedgerow._clock import NEVER
+from hedgerow._clock import NEVER, kept_back
 from hedgerow._context import Hop, Scope, current_scope, leave
 from hedgerow._errors import ConfigError, DeadlineExceeded
 from hedgerow._outcome import GiveUp, Status, Trouble, give_up_behind, marked
@@ -69,11 +69,6 @@ class Server:
         self.telemetry = Telemetry(tracer_provider, meter_provider)
 
 
-def kept_back(seconds: float) -> float:
-    """The part of its time that a layer keeps, so that its error still arrives in time."""
-    return min(0.1 * seconds, 0.02)
-
-
 def uncaught(error: BaseException) -> Trouble | None:
     """What to answer in place of an error that left the handler. None leaves it to the framework."""
     if isinstance(error, BaseExceptionGroup):
@@ -92,8 +87,17 @@ class Request(Hop):
     """
 
     __slots__ = (
-        *("cutoff", "shed", "refused", "lifted", "replayed", "error"),
-        *("_server", "_headers", "_arrived", "_own_timeout", "_permit", "_span", "_attributes", "_tokens"),
+        *("cutoff", "shed", "refused", "lifted", "replayed", "error", "_adopted"),
+        *(
+            "_server",
+            "_headers",
+            "_arrived",
+            "_own_timeout",
+            "_permit",
+            "_span",
+            "_attributes",
+            "_tokens",
+        ),
     )
 
     def __init__(self, server: Server, headers: _wire.Headers, *, stream: bool = False) -> None:
@@ -111,6 +115,7 @@ class Request(Hop):
         self._own_timeout = NEVER if stream else server.timeout
         self._permit: Permit | None = None
         self._span: trace.Span | None = None
+        self._adopted: trace.Span | None = None
         self._attributes: dict[str, Any] | None = None
         self._tokens: tuple[Any, Any] | None = None
         self.shorten(min(self._own_timeout, _wire.read_timeout(headers) if trusted else NEVER), now)
@@ -187,13 +192,14 @@ class Request(Hop):
         trace_context = None
         outer = trace.get_current_span()
         # Another instrumentation has already made the span of this request.
-        if not (outer.is_recording() and getattr(outer, "kind", None) is _SERVER and self._is_new(outer)):
-            if tracer is not None:
-                trace_context = propagate.extract(self._headers)
-                self._span = tracer.start_span(name, trace_context, _SERVER, attributes)
-                trace_context = trace.set_span_in_context(self._span, trace_context)
-            elif not self._headers.keys().isdisjoint(propagate.get_global_textmap().fields):
-                trace_context = propagate.extract(self._headers)
+        if outer.is_recording() and getattr(outer, "kind", None) is _SERVER and self._is_new(outer):
+            self._adopted = outer
+        elif tracer is not None:
+            trace_context = propagate.extract(self._headers)
+            self._span = tracer.start_span(name, trace_context, _SERVER, attributes)
+            trace_context = trace.set_span_in_context(self._span, trace_context)
+        elif not self._headers.keys().isdisjoint(propagate.get_global_textmap().fields):
+            trace_context = propagate.extract(self._headers)
         token = None if trace_context is None else context.attach(trace_context)
         self._tokens = (current_scope.set(Scope(NEVER, self)), token)
 
@@ -209,6 +215,12 @@ class Request(Hop):
             if trace_token is not None:
                 context.detach(trace_token)
             leave(scope_token)
+
+    def mark_span(self) -> None:
+        """Before the response is sent, since another instrumentation ends its span on that."""
+        span = self._span or self._adopted
+        if (self.shed or self.replayed) and span is not None and span.is_recording():
+            span.set_attribute("hedgerow.request.shed" if self.shed else "hedgerow.request.replayed", True)
 
     def end(
         self,
@@ -240,10 +252,6 @@ class Request(Hop):
         if self._span is not None:
             if name is not None:
                 self._span.update_name(name)
-            if self.shed:
-                result["hedgerow.request.shed"] = True
-            if self.replayed:
-                result["hedgerow.request.replayed"] = True
             end_span(self._span, result | routed)
 
 

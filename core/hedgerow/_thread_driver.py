@@ -54,6 +54,9 @@ class BlockingCall(Call):
 
         _workers.submit(work)
 
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
     def interrupt(self, attempt: Attempt) -> None:
         """Stop a running attempt, if that can be done."""
 
@@ -89,7 +92,7 @@ def run(call: BlockingCall) -> Any:
                 if not call.end_attempt(attempt, _send(call, attempt)):
                     call.discard(attempt)
             elif engine.reason is None:
-                time.sleep(call.pause())
+                call.sleep(call.pause())
     except BaseException:
         call.abandon()
         raise
@@ -126,11 +129,13 @@ class Flight:
         self._news: queue.SimpleQueue[None] | None = None
         self._on_finish: Callable[[], None] | None = None
         self._on_idle = on_idle
+        self._times_attempts = not call.times_itself
         self._unreturned = 0
         self._finished = False
 
     def attend(self) -> Any:
         news = self._news = queue.SimpleQueue()
+        self._times_attempts = True  # it costs nothing here, and this may be the thread that reports timeouts
         call = self._call
         try:
             call.begin()
@@ -200,7 +205,7 @@ class Flight:
 
     def _overdue(self) -> Attempt | None:
         call = self._call
-        if not call.times_itself and call.engine.reason is None:
+        if self._times_attempts and call.engine.reason is None:
             for attempt in call.engine.running:
                 if call.expiry(attempt) <= _clock.now():
                     call.end_attempt(attempt, call.timed_out(attempt))
@@ -209,7 +214,7 @@ class Flight:
 
     def _pause(self) -> float:
         call = self._call
-        expiry = NEVER if call.times_itself else min(map(call.expiry, call.engine.running), default=NEVER)
+        expiry = min(map(call.expiry, call.engine.running), default=NEVER) if self._times_attempts else NEVER
         return max(min(call.pause(), expiry - _clock.now()), 0.0)
 
     def _start(self, attempt: Attempt) -> None:

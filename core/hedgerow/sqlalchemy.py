@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from hedgerow import _clock
-from hedgerow._clock import NEVER
+from hedgerow._clock import NEVER, kept_back
 from hedgerow._context import current_scope
 from hedgerow._errors import ConfigError, DeadlineExceeded, blend, needs_extra
-from hedgerow._serving import kept_back
 
 with needs_extra("sqlalchemy"):
     from sqlalchemy import Connection, Dialect, Engine, event
@@ -34,6 +33,13 @@ _UNIT_MS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_40
 _TOO_LATE = "the deadline passed before the statement was sent"
 
 _FIRST_WORD = re.compile(r"(?:[\s(]+|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
+# Comments, strings of each kind, and quoted names other than the setting's.
+_NOT_CODE = re.compile(
+    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|\be'(?:[^'\\]|\\.|'')*+'?|'[^']*'?|("statement_timeout")|"[^"]*"?"""
+    r"|(?<![\w$])(\$(?!\d)\w*\$).*?(?:\2|\Z)",
+    re.DOTALL,
+)
+_PREPARES_COMMIT = re.compile(r"prepare\s+transaction\b")
 _SETS_TIMEOUT = re.compile(r"(?:^|;)\s*(?:re)?set\s+(?:(?:local\s+|session\s+)?\"?statement_timeout|all\b)")
 # These must work after the deadline and in a failed transaction, and they undo our setting themselves.
 _ENDINGS = ("rollback", "abort", "commit", "end")
@@ -158,12 +164,17 @@ def _milliseconds(shown: str) -> float:
     return int(shown.removesuffix(unit)) * _UNIT_MS[unit] or NEVER
 
 
-def _sets_timeout(statement: str, parameters: object) -> bool:
-    if "set_config" in statement:
-        return "statement_timeout" in f"{statement}{parameters}"
-    return ("statement_timeout" in statement or "reset" in statement) and bool(
-        _SETS_TIMEOUT.search(statement)
-    )
+def _code(statement: str) -> str:
+    return _NOT_CODE.sub(r" \1", statement)
+
+
+def _sets_timeout(word: str, statement: str, parameters: object) -> bool:
+    if not any(sign in statement for sign in ("set_config", "statement_timeout", "reset")):
+        return False
+    code = statement if word == "do" else _code(statement)  # the string of a DO is run
+    if "set_config" in code and "statement_timeout" in f"{statement}{parameters}":
+        return True
+    return bool(_SETS_TIMEOUT.search(code))
 
 
 def _on_execute(hook: str, cursor: Any, statement: str, *rest: Any) -> bool:
@@ -184,9 +195,10 @@ def _on_execute(hook: str, cursor: Any, statement: str, *rest: Any) -> bool:
     word, text = first[1].lower(), statement[first.start(1) :].lower()
     if word == "release":
         return False
-    if word in _ENDINGS or word in _BOUNDARIES or deadline == NEVER or _sets_timeout(text, rest[:-1]):
+    ends = word in _ENDINGS or _PREPARES_COMMIT.match(text)
+    if ends or word in _BOUNDARIES or deadline == NEVER or _sets_timeout(word, text, rest[:-1]):
         del _timeouts[transaction]
-        if timeout.ours and word not in _ENDINGS:
+        if timeout.ours and not ends:
             session.send(f"SET LOCAL statement_timeout = '{timeout.own}'")
         return False
 
@@ -197,7 +209,11 @@ def _on_execute(hook: str, cursor: Any, statement: str, *rest: Any) -> bool:
         session.send(f"SET LOCAL {setting}")
         return False
     assert timeout.own is not None
-    plain = word in _QUERIES and ";" not in text.rstrip("; \t\r\n")
+    plain = word in _QUERIES and ";" not in _code(text).rstrip("; \t\r\n")
+    if plain and hook == "do_executemany" and connection.dialect.driver == "psycopg2":
+        # This driver commits row by row. Each string that it sends is a transaction, with the limit in it.
+        connection.dialect.do_executemany(cursor, f"SET LOCAL {setting}; {statement}", *rest)
+        return True
     with session.own_transaction(setting) if plain else session.for_a_moment(setting, timeout.own):
         getattr(connection.dialect, hook)(cursor, statement, *rest)
     return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import queue
 import threading
 from collections import defaultdict
@@ -10,17 +11,18 @@ from typing import Any
 
 import grpc
 
+from hedgerow import _workers
 from hedgerow._engine import Attempt
 from hedgerow._errors import blend
 from hedgerow._outcome import TIMEOUT, Outcome
 from hedgerow._thread_driver import BlockingCall
 from hedgerow_grpc._call import GrpcCall, Stamped
-from hedgerow_grpc._errors import LocalRpcError
+from hedgerow_grpc._errors import CLOSED, LocalRpcError
 from hedgerow_grpc._replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamingCall
 from hedgerow_grpc._status import SUCCESS
 
 
-class _Metadata(tuple[Any, ...], Stamped):
+class _Metadata(list[Any], Stamped):
     __slots__ = ()
 
 
@@ -28,10 +30,14 @@ class BlockingGrpcCall(GrpcCall, BlockingCall):
     stamp = _Metadata
 
     def status_as(
-        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
+        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any, without: str = ""
     ) -> Exception:
-        error: Exception = blend(LocalRpcError, kind)(code, details, like)
+        error: Exception = blend(LocalRpcError, kind)(code, details, like, without)
         return error
+
+    def sleep(self, seconds: float) -> None:
+        if self.endpoint.client.closed.wait(seconds):
+            raise LocalRpcError(grpc.StatusCode.CANCELLED, CLOSED)
 
     def interrupt(self, attempt: Attempt) -> None:
         if attempt.handle is not None:
@@ -52,6 +58,21 @@ class UnaryCall(BlockingGrpcCall):
         return SUCCESS
 
     def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
+        def open_elsewhere() -> None:
+            try:
+                self._open(attempt, done)
+            except Exception as error:
+                done(self.failed(attempt, error))
+            if attempt.outcome is not None and attempt is not self.engine.last:
+                self.interrupt(attempt)
+
+        # An inner interceptor may wait for its call. That must hold up neither the timers nor a hedge.
+        if self.has_inner_layers and (attempt.number > 1 or self.engine.hedging):
+            _workers.submit(functools.partial(contextvars.copy_context().run, open_elsewhere))
+        else:
+            self._open(attempt, done)
+
+    def _open(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
         def ended(rpc: Any) -> None:
             try:
                 attempt.value = rpc.result()

@@ -96,9 +96,9 @@ class GrpcCall(Call):
 
     @abc.abstractmethod
     def status_as(
-        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
+        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any, without: str = ""
     ) -> Exception:
-        """An `RpcError` that is also a `kind`, with the metadata of the error `like`, if any."""
+        """An `RpcError` that is also a `kind`, with the metadata of `like`, if any, less one trailer."""
 
     def invoke(self, start: Callable[..., Any], attempt: Attempt, request: Any) -> Any:
         seconds = attempt.expires - _clock.now()
@@ -115,6 +115,15 @@ class GrpcCall(Call):
     def own_error(self, kind: type[DeadlineExceeded] | type[CircuitOpen], message: str) -> Exception:
         code = grpc.StatusCode.UNAVAILABLE if kind is CircuitOpen else grpc.StatusCode.DEADLINE_EXCEEDED
         return self.status_as(kind, code, message, None)
+
+    def drop_unprocessed(self, attempt: Attempt) -> None:
+        error: Any = attempt.error
+        kind = DeadlineExceeded if isinstance(error, DeadlineExceeded) else None
+        attempt.error = self.status_as(kind, error.code(), error.details(), error, without=_wire.UNPROCESSED)
+
+    def expiry(self, attempt: Attempt) -> float:
+        """Only a backstop, for when grpcio's own timeout cannot get through."""
+        return attempt.expires + 0.1
 
     def classify(self, attempt: Attempt, error: Exception) -> Outcome:
         outcome = outcome_of(error)

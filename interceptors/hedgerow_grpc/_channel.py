@@ -11,7 +11,7 @@ from hedgerow_grpc._blocking import StreamCall, UnaryCall
 from hedgerow_grpc._call import OPTIONS, Endpoint, snapshot
 from hedgerow_grpc._channels import Replicas
 from hedgerow_grpc._client import GrpcClient, GrpcOptions, as_replicas
-from hedgerow_grpc._errors import Finished
+from hedgerow_grpc._errors import CLOSED, Finished
 from hedgerow_grpc._rpc import Progress, ResponseStream, Rpc
 
 
@@ -96,8 +96,9 @@ class _Channel(Replicas, grpc.Channel):
             channel.unsubscribe(callback)
 
     def close(self) -> None:
+        self._client.closed.set()
         for progress in self.live.copy():
-            progress.cancel("Channel closed!", by_caller=False)
+            progress.cancel(CLOSED, by_caller=False)
         for channel in self.channels:
             channel.close()
 

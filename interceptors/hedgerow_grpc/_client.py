@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from google.protobuf import descriptor_pb2, descriptor_pool
@@ -89,7 +90,7 @@ class Method:
     """One method under one policy. Shared between its calls."""
 
     def __init__(
-        self, client: "GrpcClient", path: str | bytes, stream: bool, changes: dict[str, Any] | None = None
+        self, client: "GrpcClient", path: str | bytes, stream: bool, changes: Mapping[str, Any] | None = None
     ) -> None:
         self.name = name = (path.decode() if isinstance(path, bytes) else path).removeprefix("/")
         match = client.table.for_grpc(name)
@@ -135,6 +136,7 @@ class GrpcClient(Client):
         general: Any = {name: value for name, value in options.items() if name != "replay_limit"}
         super().__init__(policies, blocking=blocking, **general)
         self.addresses = [_address(channel) for channel in channels] or [None]
+        self.closed = threading.Event()
         self.by_interceptors = not channels  # under asyncio, their continuation is a coroutine
         self.has_inner_layers = not channels or not all(map(_is_plain, channels))
         self.method = functools.lru_cache(KEPT_ROUTES)(functools.partial(Method, self))

@@ -1,15 +1,11 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
-import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Unpack
 
 import grpc
 
-from hedgerow import _workers
-from hedgerow._engine import Attempt
 from hedgerow._errors import ConfigError
-from hedgerow._outcome import Outcome
 from hedgerow._patterns import Policies
 from hedgerow_grpc._blocking import StreamCall, UnaryCall
 from hedgerow_grpc._call import OPTIONS, Endpoint, snapshot
@@ -49,23 +45,6 @@ class _Continuation:
     future = __call__
 
 
-class _UnaryCall(UnaryCall):
-    def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
-        if attempt.number == 1:
-            super().start(attempt, done)
-        else:  # a retry starts on the timers' thread, which a continuation must not block
-            run = contextvars.copy_context().run
-            _workers.submit(lambda: run(self._start_retry, attempt, done))
-
-    def _start_retry(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
-        try:
-            super().start(attempt, done)
-        except Exception as error:
-            done(self.failed(attempt, error))
-        if attempt.outcome is not None:
-            self.interrupt(attempt)
-
-
 class ClientInterceptor(
     Ours,
     grpc.UnaryUnaryClientInterceptor,
@@ -91,7 +70,7 @@ class ClientInterceptor(
 
     def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
         return Rpc(
-            self._call(_UnaryCall, continuation, client_call_details, snapshot(request), False, False), set()
+            self._call(UnaryCall, continuation, client_call_details, snapshot(request), False, False), set()
         )
 
     def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:

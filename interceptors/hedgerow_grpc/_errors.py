@@ -5,13 +5,16 @@ from typing import Any
 
 import grpc
 
+CLOSED = "Channel closed!"
+
 
 class Finished(grpc.Call):
-    def __init__(self, code: grpc.StatusCode, details: str = "", like: Any = None) -> None:
+    def __init__(self, code: grpc.StatusCode, details: str = "", like: Any = None, without: str = "") -> None:
         self._code = code
         self._details = details
         self._initial = tuple(like.initial_metadata() or ()) if like else ()
-        self._trailing = tuple(like.trailing_metadata() or ()) if like else ()
+        trailers = like.trailing_metadata() or () if like else ()
+        self._trailing = tuple(pair for pair in trailers if pair[0] != without)
 
     def code(self) -> grpc.StatusCode:
         return self._code

@@ -74,7 +74,8 @@ class Served:
         return self._context.abort(code, details)
 
     def abort_with_status(self, status: Any) -> Any:
-        return self.abort(status.code, status.details, status.trailing_metadata)
+        self.set_trailing_metadata(status.trailing_metadata)
+        return self.abort(status.code, status.details)
 
     def fail(self, code: grpc.StatusCode, details: str) -> None:
         """Abort from a handler's thread."""
@@ -145,9 +146,10 @@ class Served:
         status = self._status("CANCELLED")
         if (caller_left or self._code is None) and not self._aborted:
             status = "DEADLINE_EXCEEDED" if request.expired() else "CANCELLED"
-        # Work that a timed-out handler left behind must still find the deadline passed.
-        if not (status == "DEADLINE_EXCEEDED" and request.expired()):
+        # A thread that a cancelled or timed-out handler left running must keep its deadline.
+        if self._code is not None and not (status == "DEADLINE_EXCEEDED" and request.expired()):
             request.lapse()
+        request.mark_span()
         request.end(status)
 
 

@@ -12,6 +12,9 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 
+_DEEPEST_PREFIX = 16
+
+
 def as_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
@@ -22,6 +25,25 @@ def as_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
 
 def encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode()) for name, value in headers]
+
+
+def route_template(scope: Scope) -> str | None:
+    """The route that Starlette or FastAPI matched. Its own path lacks the prefixes of mounts and routers."""
+    route = scope.get("route")
+    template, expression = getattr(route, "path", None), getattr(route, "path_regex", None)
+    if not isinstance(template, str) or expression is None:
+        return None
+    segments = scope["path"].removeprefix(scope.get("app_root_path", "")).split("/")
+    for depth in range(1, min(len(segments), _DEEPEST_PREFIX) + 1):
+        if found := expression.match("/".join(["", *segments[depth:]])):
+            prefix = segments[:depth]
+            for name, value in scope.get("path_params", {}).items():
+                if name not in found.groupdict():
+                    if str(value) not in prefix:  # no value from a path may be left in it
+                        return template
+                    prefix[prefix.index(str(value))] = f"{{{name}}}"
+            return "/".join(prefix) + template
+    return template
 
 
 async def send_problem(send: Send, status: int, detail: str, headers: Iterable[tuple[str, str]] = ()) -> None:

@@ -51,15 +51,6 @@ def shrunk(own: float | None, instant: float) -> float | None:
 _success = functools.lru_cache(400)(functools.partial(Outcome, "ok"))
 
 
-def outcome_of(status: int, headers: Mapping[str, str]) -> Outcome:
-    """Both libraries' headers ignore case and join repeated values."""
-    if status < 400:
-        return _success(status)
-    stop = _wire.says(headers, _wire.SHOULD_RETRY, "false")
-    unprocessed = _wire.says(headers, _wire.UNPROCESSED, "true")
-    return Outcome("status", status, _wire.read_retry_after(headers), stop, unprocessed)
-
-
 class HttpCall(Call):
     protocol = "http"
     has_body = True
@@ -115,6 +106,30 @@ class HttpCall(Call):
             del headers[_wire.PREVIOUS_ATTEMPTS]
         for name, value in ours.items():
             headers[name] = value
+
+    def drop_unprocessed(self, attempt: Attempt) -> None:
+        del attempt.value.headers[_wire.UNPROCESSED]
+
+    def answered(self, attempt: Attempt, status: int, headers: Any) -> Outcome:
+        """Both libraries' headers ignore case and join repeated values."""
+        if status >= 400:
+            stop = _wire.says(headers, _wire.SHOULD_RETRY, "false")
+            unprocessed = _wire.says(headers, _wire.UNPROCESSED, "true")
+            return Outcome("status", status, _wire.read_retry_after(headers), stop, unprocessed)
+        if status >= 300 and (location := headers.get("location", "")):
+            # A replica that names itself must not look like another origin, or credentials are dropped.
+            replica = str(self.origins[attempt.replica])
+            if location.startswith(replica) and location[len(replica) :][:1] in ("", "/", "?"):
+                headers["location"] = f"{self.origin}{location[len(replica) :]}"
+        return _success(status)
+
+    def result(self) -> Any:
+        try:
+            return super().result()
+        finally:
+            # The response refers to the call. Without this, only the cycle collector would free it.
+            if (last := self.engine.last) is not None and last.error is None:
+                last.value = None
 
     def describe(self, attempt: Attempt | None) -> dict[str, Any]:
         attributes = self._attributes[attempt.replica if attempt else 0].copy()

@@ -4,7 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from hedgerow._serving import Request, current_request
+from hedgerow._context import current_scope
+from hedgerow._serving import Request
 from hedgerow_http._asgi import Message, Receive
 
 
@@ -13,6 +14,7 @@ class DisconnectWatch:
 
     # The application has asked for a message after the body, which can only be a disconnect.
     app_listens = False
+    app_was_told = False
     _body_taken = False
 
     def __init__(self, receive: Receive, request: Request) -> None:
@@ -35,8 +37,9 @@ class DisconnectWatch:
             self.app_listens = False
             raise
         self._body_taken = not message.get("more_body")
-        if message["type"] == "http.disconnect" and current_request() is self._request:
+        if message["type"] == "http.disconnect" and not current_scope.get().detached:
             await self._request.detached_work()  # Django cancels its view on this message
+        self.app_was_told = message["type"] == "http.disconnect"
         return message
 
     async def _read(self) -> Message:

@@ -1,7 +1,7 @@
 """The adapter for httpx and httpx2, blocking and async. `library` is whichever module the client is from."""
 
+import datetime
 import functools
-import io
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -12,7 +12,7 @@ from hedgerow._engine import Attempt
 from hedgerow._errors import CircuitOpen, DeadlineExceeded, blend
 from hedgerow._outcome import LOCAL, Outcome
 from hedgerow._patterns import Policies
-from hedgerow_http._call import Exchange, HttpCall, current_exchange, outcome_of, shrunk
+from hedgerow_http._call import Exchange, HttpCall, current_exchange, shrunk
 from hedgerow_http._client import HttpClient, Origin
 from hedgerow_http._httpcore_pool import reclaim
 from hedgerow_http._httpx_streams import AsyncBody, BlockingBody, bind_new_sockets, io_deadline, stream_class
@@ -86,7 +86,7 @@ class _Call(HttpCall):
         vars(request).update(vars(original))
         if attempt.number > 1 and self._rewind is not None:
             self._rewind()
-            if isinstance(file := getattr(original.stream, "_stream", None), io.IOBase):
+            if hasattr(file := getattr(original.stream, "_stream", None), "seek"):
                 request.stream = type(original.stream)(file)  # httpx2 lets a stream be read once only
         # Naming an encoding while ours are added spares httpx from trying each one on every header.
         request.headers = self._library.Headers(original.headers, "latin-1")
@@ -112,18 +112,12 @@ class _Call(HttpCall):
             self.has_body = False
         else:
             response.stream = stream_class(body, stream)(self, attempt, response.stream)
-        return outcome_of(response.status_code, response.headers)
-
-    def result(self) -> Any:
-        try:
-            return super().result()
-        finally:
-            # The response now refers to the call. Without this, only the cycle collector would free it.
-            if (last := self.engine.last) is not None and last.error is None:
-                last.value = None
+        return self.answered(attempt, response.status_code, response.headers)
 
     def classify(self, attempt: Attempt, error: Exception) -> Outcome:
         library = self._library
+        if type(error) is DeadlineExceeded and attempt.expires <= _clock.now():  # from a bound socket
+            return self.timed_out(attempt)
         unsent = isinstance(error, library.ConnectError | library.ConnectTimeout | library.PoolTimeout)
         if isinstance(error, library.TimeoutException):
             if attempt.nearly_expired(_clock.now()):
@@ -154,7 +148,7 @@ class _BlockingCall(_Call, _thread_driver.BlockingCall):
     def send(self, attempt: Attempt) -> Outcome:
         request = self.prepare(attempt)
         if attempt.expires < NEVER:
-            bind_new_sockets(request.extensions)
+            bind_new_sockets(request.extensions, attempt)
         token = io_deadline.set(lambda: attempt.expires)
         try:
             response = self._transport.find(request.url).handle_request(request)
@@ -205,6 +199,8 @@ class _Transport:
             raise TypeError(
                 f"Policy.fallback must return a {self.library.__name__}.Response, not {response!r}"
             )
+        if response.is_closed:  # such as a fallback's, which httpx would never time
+            response.elapsed = datetime.timedelta()
         return response
 
 

@@ -35,17 +35,22 @@ def bind(stream: Any) -> None:
 
     def bound_write(buffer: bytes, timeout: float | None = None) -> None:
         for start in range(0, len(buffer), _WRITE_SIZE):
+            # A socket with room in its buffer takes a write however short the limit is.
+            if (instant := io_deadline.get()) is not None and instant() <= _clock.now():
+                raise DeadlineExceeded
             write(buffer[start : start + _WRITE_SIZE], _limit(timeout))
 
     stream.read, stream.write = bound_read, bound_write
 
 
-def bind_new_sockets(extensions: dict[str, Any]) -> None:
+def bind_new_sockets(extensions: dict[str, Any], attempt: Attempt) -> None:
     """Add a `trace` extension that binds the request's connection, if it is a new one."""
     users_trace, connecting = extensions.get("trace"), False
 
     def trace(event: str, details: Any) -> None:
         nonlocal connecting
+        if attempt.outcome is not None and event.endswith("send_request_headers.started"):
+            raise RuntimeError("the attempt lost while it waited for a connection")
         connecting = connecting or ".connect_" in event
         if not connecting:  # it is reused, and tracing is not free
             extensions["trace"] = users_trace

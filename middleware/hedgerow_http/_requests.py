@@ -12,9 +12,9 @@ from hedgerow._client import ClientOptions
 from hedgerow._clock import NEVER
 from hedgerow._engine import Attempt
 from hedgerow._errors import CircuitOpen, ConfigError, DeadlineExceeded, blend
-from hedgerow._outcome import LOCAL, Outcome
+from hedgerow._outcome import LOCAL, Outcome, mark, marked
 from hedgerow._patterns import Policies
-from hedgerow_http._call import Exchange, HttpCall, current_exchange, outcome_of, shrunk
+from hedgerow_http._call import Exchange, HttpCall, current_exchange, shrunk
 from hedgerow_http._client import HttpClient, Origin
 from hedgerow_http._uploads import rewinder
 from hedgerow_http._urllib3 import Tether, WatchedBody, watch_pools
@@ -95,7 +95,7 @@ class _Call(HttpCall, _thread_driver.BlockingCall):
             WatchedBody(self, attempt, response.raw)
         else:
             self.has_body = False
-        return outcome_of(response.status_code, response.headers)
+        return self.answered(attempt, response.status_code, response.headers)
 
     def interrupt(self, attempt: Attempt) -> None:
         if attempt.handle is not None:
@@ -166,6 +166,13 @@ def intercept(
         token = current_exchange.set(Exchange(ours, request.method or "", lambda: request.path_url))
         try:
             return send(request, **kwargs)
+        except requests.RequestException as error:
+            # requests wraps the error of a body that broke, which is the one that was marked.
+            cause = error.args[0] if error.args else None
+            if isinstance(cause, Exception) and (give_up := marked(cause)):
+                mark(error, give_up)
+                error.__notes__ = cause.__notes__
+            raise
         finally:
             current_exchange.reset(token)
 

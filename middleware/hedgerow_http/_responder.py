@@ -9,15 +9,25 @@ from hedgerow import _clock, _wire
 from hedgerow._clock import LONGEST, NEVER
 from hedgerow._outcome import GiveUp, Trouble
 from hedgerow._serving import Request, Server, uncaught
-from hedgerow_http._asgi import App, Message, Receive, Scope, Send, as_headers, encoded, send_problem
+from hedgerow_http._asgi import (
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    as_headers,
+    encoded,
+    route_template,
+    send_problem,
+)
 from hedgerow_http._disconnect import DisconnectWatch
 from hedgerow_http._methods import DECLARED_SAFETY, method_attributes, redacted, span_name
 
 # Watching for a disconnect takes a task, which a request that ends sooner than this is spared.
 _WATCH_AFTER = 0.05
 
-# How long an application that listens for a disconnect has to stop its handler itself. Django must: it
-# does not pass a cancellation on to its view.
+# An application that listens for a disconnect stops its handler itself, if one reaches it within this time.
+# Django must: it does not pass a cancellation on to its view.
 _OWN_STOP = 1.0
 
 _ANSWERS: dict[Trouble | None, tuple[int, str]] = {
@@ -25,6 +35,7 @@ _ANSWERS: dict[Trouble | None, tuple[int, str]] = {
     "unavailable": (503, "A dependency is unavailable."),
 }
 _UNPROCESSED = _wire.UNPROCESSED.encode()
+_SHOULD_RETRY = _wire.SHOULD_RETRY.encode()
 _HINTS = (_wire.RETRY_AFTER.encode(), _wire.RETRY_AFTER_MS.encode())
 _BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
@@ -143,6 +154,8 @@ class Responder:
         if self._watch is not None and self._watch.app_listens:
             await self.request.detached_work()
             await asyncio.sleep(_OWN_STOP)
+            if self._watch.app_was_told:  # it is cleaning up, which a cancellation would cut short
+                return
         await self.request.detached_work()
         self._cancelled = True
         self._task.cancel()
@@ -176,6 +189,7 @@ class Responder:
         kind = message["type"]
         if kind == "http.response.start":
             self._status = message["status"]
+            self.request.mark_span()
             self.request.release()
             self.request.lapse()
             if message["status"] >= 400:
@@ -198,22 +212,17 @@ class Responder:
     def _with_advice(self, start: Message, error: BaseException | None) -> list[tuple[bytes, bytes]]:
         request, status, headers = self.request, start["status"], self._own_headers(start)
         names = {name.lower() for name, _ in headers}
-        wait, stop = request.advice(status, error)
-        if not names.isdisjoint(_HINTS):
-            wait, stop = None, False
-        advice = _wire.http_advice(wait, stop)
-        if (
-            status == 429
-            and request.rate_limited
-            and self._scope["method"] not in DECLARED_SAFETY
-            and not stop
-        ):
+        wait, stop = request.advice(status, error) if names.isdisjoint(_HINTS) else (None, False)
+        advice = _wire.http_advice(wait, stop and _SHOULD_RETRY not in names)
+        if status == 429 and request.rate_limited and self._scope["method"] not in DECLARED_SAFETY:
             # Callers take a 429 to mean that nothing was done, but this handler has run.
-            advice += _wire.http_advice(None, True)
-        return headers + encoded(pair for pair in advice if pair[0].encode() not in names)
+            headers = [(name, value) for name, value in headers if name.lower() != _SHOULD_RETRY]
+            advice = _wire.http_advice(wait, False) + _wire.http_advice(None, True)
+        return headers + encoded(advice)
 
     async def _refuse(self, refusal: GiveUp) -> None:
         self._status, detail = _ANSWERS[refusal.trouble]
+        self.request.mark_span()
         headers = _wire.http_advice(refusal.wait, False)
         if self.request.shed:
             detail = "The server is overloaded."
@@ -243,8 +252,7 @@ class Responder:
         request = self.request
         if self._status is None and not self._silenced:
             request.lapse()
-        route = getattr(self._scope.get("route"), "path", None)
-        if isinstance(route, str):
+        if request.observed() and (route := route_template(self._scope)):
             request.end(self._status, error, route, span_name(self._scope["method"], route))
         else:
             request.end(self._status, error)

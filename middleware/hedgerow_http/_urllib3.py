@@ -4,6 +4,7 @@ import contextvars
 import functools
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ class Tether:
                 if self.shutdown is None:
                     raise OSError
                 self.shutdown()
-            except (OSError, RuntimeError, ValueError):
+            except (OSError, RuntimeError, ValueError, ReferenceError):
                 self._timer = _timers.call_later(_SEVER_AGAIN, self.sever)
 
     def let_go(self) -> None:
@@ -77,6 +78,9 @@ def _tethered_connection(get: Callable[..., Any], timeout: float | None = None) 
     if tether is None:
         return get(timeout=timeout)
     connection = get(timeout=shrunk(timeout, tether.instant()))  # a blocking pool would wait forever
+    if tether.cut:  # it lost while it waited
+        connection.close()
+        raise DeadlineExceeded
     tether.shutdown = functools.partial(_shut, connection)
     return connection
 
@@ -97,29 +101,18 @@ def watch_pools(adapter: Any) -> bool:
 
 
 class WatchedBody(Body):
-    """Puts itself into a urllib3 response's ways of reading and ending, until the body has ended."""
-
-    _PATCHED = ("read", "read1", "stream", "release_conn", "close")
+    """Nothing here holds the response, so one that is dropped closes its socket as it always did."""
 
     def __init__(self, call: HttpCall, attempt: Attempt, raw: Any) -> None:
-        self.call = call
+        self._call = call
         self.owner = (call, attempt)
-        self._raw = raw
         self._reading = False
-        self._tether = Tether(call.body_deadline, raw.shutdown)
-        stream = raw.stream
-        raw.stream = lambda *args, **kwargs: self._stream(stream(*args, **kwargs))
-        raw.read, raw.read1 = (functools.partial(self._read, read) for read in (raw.read, raw.read1))
-        raw.release_conn, raw.close = (
-            functools.partial(self._end, end) for end in (raw.release_conn, raw.close)
-        )
+        weak = weakref.proxy(raw)
+        self._tether = Tether(call.body_deadline, lambda: weak.shutdown())
+        raw.__class__ = _watched(raw.__class__)
+        raw.hedgerow_body = self
 
-    def _stream(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        while (chunk := self._read(next, chunks, None)) is not None:
-            yield chunk
-        self._finish()
-
-    def _read(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def read(self, raw: Any, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._reading:
             return read(*args, **kwargs)
         self._reading = True
@@ -128,28 +121,61 @@ class WatchedBody(Body):
             if self._tether.cut:  # a body with no stated length seems to end where it is cut
                 raise DeadlineExceeded
         except BaseException as error:
-            timeout = self.call.body_failed(DeadlineExceeded() if self._tether.cut else error)
-            self._raw.close()
-            self._raw.release_conn()
-            self._finish()
+            timeout = self._call.body_failed(DeadlineExceeded() if self._tether.cut else error)
+            raw.close()
+            raw.release_conn()
+            self.finish()
             if timeout is not None:
                 raise timeout from error
             raise
         finally:
             self._reading = False
-        if self._raw.isclosed():
-            self._finish()
+        if raw.isclosed():
+            self.finish()
         return data
 
-    def _end(self, end: Callable[[], None]) -> None:
+    def end(self, end: Callable[[], None]) -> None:
         self._tether.let_go()
         end()
         if not self._reading:
-            self._finish()
+            self.finish()
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self._tether.let_go()
-        if not self._tether.cut:
-            for name in self._PATCHED:
-                vars(self._raw).pop(name, None)
         self.settle()
+
+    def __del__(self) -> None:
+        if self._open_call():
+            _timers.from_finalizer(self._tether.let_go)
+        super().__del__()
+
+
+@functools.cache
+def _watched(base: Any) -> type:
+    """A urllib3 response class whose ways of reading and ending go through its `WatchedBody`."""
+
+    class Watched(base):  # type: ignore[misc]
+        hedgerow_body: WatchedBody
+
+        def read(self, *args: Any, **kwargs: Any) -> Any:
+            return self.hedgerow_body.read(self, super().read, *args, **kwargs)
+
+        def read1(self, *args: Any, **kwargs: Any) -> Any:
+            return self.hedgerow_body.read(self, super().read1, *args, **kwargs)
+
+        def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
+            chunks = super().stream(*args, **kwargs)
+            while (chunk := self.hedgerow_body.read(self, next, chunks, None)) is not None:
+                yield chunk
+            self.hedgerow_body.finish()
+
+        def release_conn(self) -> None:
+            self.hedgerow_body.end(super().release_conn)
+
+        def close(self) -> None:
+            self.hedgerow_body.end(super().close)
+
+        def __del__(self) -> None:
+            super().close()  # as a file's finalizer does, but not through ours, which takes locks
+
+    return Watched

@@ -144,3 +144,14 @@ async def test_an_async_fallback_is_for_async_calls_only(adapter, connect, witne
         client = connect(Policy(retry=None, fallback=fallback))
     if adapter in adapters.ASYNC:
         assert (await client.read()).text == "cached"
+
+
+@pytest.mark.parametrize("adapter", adapters.ASYNC)
+async def test_a_timeout_inside_a_cancelling_block_still_counts(connect, witness):
+    witness.script(then=HANG)
+    client = connect(Policy(timeout=0.4, breaker=Breaker(consecutive=1)))
+    with contextlib.suppress(hedgerow.DeadlineExceeded):
+        async with hedgerow.deadline(0.35):
+            await client.read()
+    await asyncio.sleep(0.01)
+    assert isinstance((await client.read()).error, hedgerow.CircuitOpen)

@@ -88,7 +88,7 @@ async def test_the_callers_own_mistake_is_not_the_servers(connect, witness, span
     client = connect(Policy(breaker=Breaker(consecutive=1), fallback=lambda error: Note()))
     try:
         answer = (await client.read(headers={"Bad Key": "1"})).answer
-    except grpc.aio.InternalError:
+    except (grpc.aio.InternalError, ValueError):
         answer = "internal"
     assert answer == "internal" and spans.all_ended()
     assert (await client.read("a")).text == "a"
@@ -145,7 +145,9 @@ async def test_an_aio_call_starts_unawaited_and_can_be_cancelled_at_any_point(co
 
 
 @pytest.mark.parametrize("adapter", ["grpc-future", "grpc-aio", "grpc-aio-interceptors"])
-async def test_closing_the_channel_ends_a_call_that_waits_to_retry(connect, witness, spans):
+async def test_closing_the_channel_ends_a_call_that_waits_to_retry(adapter, connect, witness, spans):
+    if "interceptors" in adapter and not hasattr(grpc.aio._channel.Channel, "_register_call"):
+        pytest.skip("this grpcio does not tell interceptors that their channel has closed")
     witness.script(Step("unavailable", wait=20))
     client = connect()
     method = client.stub.Read
@@ -319,3 +321,46 @@ async def test_misuse_is_a_config_error():
             misuse()
     witness.close()
     assert witness.count == 0
+
+
+class Waiting(grpc.UnaryUnaryClientInterceptor):
+    def intercept_unary_unary(self, continuation, details, request):
+        call = continuation(details, request)
+        call.code()
+        return call
+
+
+@pytest.mark.parametrize("adapter", ["grpc-future"])
+async def test_an_inner_interceptor_that_waits_holds_up_no_hedge_and_no_other_call(connect, witness):
+    inner = grpc.intercept_channel(grpc.insecure_channel(witness.address), Waiting())
+    with hedgerow_grpc.intercept_channel(inner) as channel:
+        witness.script(HANG, Step(), DOWN, HANG, DOWN)
+        with hedgerow.override(hedge=Hedge(delay=0.2), timeout=10):
+            assert WitnessStub(channel).Read(Note(text="a")).text == "a"
+        stuck = WitnessStub(channel).Read.future(Note())
+        await eventually(lambda: witness.count == 4)
+        assert (await connect(Policy(timeout=5)).read()).answer == "ok" and stuck.running()
+
+
+@pytest.mark.parametrize("adapter", ["grpc-future"])
+async def test_a_hedged_call_in_a_done_callback_ends(connect, witness):
+    witness.script(Step(delay=0.1))
+    stub, errors = connect(Policy(timeout=0.5, hedge=Hedge(delay=5))).stub, []
+
+    def blocking(future):
+        with pytest.raises(hedgerow.DeadlineExceeded) as raised:
+            stub.Read(Note())
+        errors.append(raised.value)
+
+    stub.Read.future(Note()).add_done_callback(blocking)
+    await eventually(lambda: errors)
+
+
+@pytest.mark.parametrize("adapter", ["grpc-plain"])
+async def test_closing_the_channel_wakes_a_blocking_call(connect, witness, spans):
+    witness.script(Step("unavailable", wait=20))
+    client = connect()
+    call = asyncio.create_task(client.read())
+    await eventually(lambda: spans.attempts)
+    await client.close()
+    assert (await asyncio.wait_for(call, 5)).answer == "CANCELLED" and spans.all_ended()

@@ -1,10 +1,12 @@
 """What is particular to HTTP, through every HTTP adapter."""
 
+import asyncio
 import email.utils
 import gc
 import importlib
 import io
 import ssl
+import tempfile
 import time
 
 import pytest
@@ -113,7 +115,7 @@ async def test_a_dropped_connection_repeats_reads_only(connect, witness, kind, a
 
 async def test_a_body_that_breaks_is_not_retried(connect, witness, spans):
     witness.script(Step(raw=b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf"))
-    assert (await connect().read()).answer == "error"
+    assert "(committed)" in (await connect().read()).error.__notes__[0]
     assert (witness.count, spans.reasons) == (1, ["committed"])
 
 
@@ -317,3 +319,54 @@ def test_urllib3s_own_retries_are_refused(witness):
     with pytest.raises(hedgerow.ConfigError, match="max_retries"):
         late.get(witness.address)
     assert witness.count == 0
+
+
+@pytest.mark.parametrize("adapter", ["httpx", "httpx2", "requests"])
+async def test_a_slow_generated_upload_stops_at_the_deadline(connect, witness):
+    made = []
+
+    def chunks():
+        for number in range(30):
+            made.append(number)
+            yield b"x"
+            time.sleep(0.1)
+
+    assert isinstance(
+        (await connect(Policy(timeout=0.3)).write(body=chunks())).error, hedgerow.DeadlineExceeded
+    )
+    assert len(made) < 10 and not any(arrival.body for arrival in witness.arrivals)
+
+
+async def test_a_replicas_redirect_to_itself_keeps_the_credentials(connect, witness, new_witness):
+    replicas = [witness, new_witness()]
+    client = connect(to=[replica.address for replica in replicas])
+    await client.read()
+    replicas[1].script(redirect(307, f"{replicas[1].address}/read/"))
+    assert (await client.read(headers={"authorization": "me"})).answer == "ok"
+    assert (witness.arrivals[-1].method, witness.arrivals[-1].headers["authorization"]) == (
+        "GET /read/",
+        "me",
+    )
+
+
+async def test_a_temporary_file_is_sent_again(connect, witness):
+    witness.script(DOWN)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(b"contents")
+        file.seek(0)
+        assert "contents" in (await connect().put(files={"file": file})).text
+
+
+@pytest.mark.parametrize("adapter", ["requests"])
+async def test_a_dropped_response_closes_its_socket_long_before_the_deadline(connect, witness, spans):
+    witness.script(Step(messages=100, gap=0.1))
+    await open_stream(connect(Policy(timeout=600)))
+    await eventually(lambda: witness.arrivals[0].cancelled and spans.all_ended())
+
+
+async def test_a_hedge_that_lost_while_it_waited_for_the_pool_is_not_sent(adapter, connect, witness):
+    witness.script(Step(delay=0.3))
+    client = connect(Policy(timeout=5, hedge=Hedge(delay=0.02)), client=one_connection(adapter))
+    assert (await client.read()).answer == "ok"
+    await asyncio.sleep(0.2)
+    assert witness.count == 1 and (await client.put()).answer == "ok"

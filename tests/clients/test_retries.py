@@ -160,3 +160,33 @@ async def test_cancelling_leaves_nothing_behind(connect, witness, spans, step):
     assert witness.count == 1 and witness.arrivals[0].cancelled == (step is HANG)
     assert spans.all_ended() and spans.reasons == ["cancelled"]
     assert asyncio.all_tasks() == before
+
+
+async def test_an_override_ends_also_beneath_a_later_one(connect, witness):
+    witness.script(then=DOWN)
+    client, left = connect(), asyncio.Event()
+
+    async def write_later():
+        with hedgerow.override(timeout=5):
+            await left.wait()
+            await client.write()
+
+    with hedgerow.override(safety="read"):
+        later = asyncio.create_task(write_later())
+        await asyncio.sleep(0)
+    left.set()
+    await later
+    assert witness.count == 1
+
+
+@pytest.mark.parametrize("first_may_have_run", [True, False])
+async def test_unprocessed_reaches_the_caller_only_if_true_of_every_attempt(
+    adapter, connect, witness, first_may_have_run
+):
+    witness.script(
+        *[DOWN] * first_may_have_run, then=Step("unavailable", unprocessed=True, headers=[("x-own", "1")])
+    )
+    reply = await connect({pattern(adapter, "write"): Policy(safety="keyed", retry=FAST)}).write()
+    headers = dict(tuple(reply.error.trailing_metadata())) if reply.error else reply.response.headers
+    assert (reply.answer, headers["x-own"]) == ("unavailable", "1")
+    assert ("x-request-unprocessed" in headers) != first_may_have_run

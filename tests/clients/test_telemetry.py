@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import httpx
 import pytest
+from fastapi import APIRouter, FastAPI
 from opentelemetry import context, propagate, trace
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from opentelemetry.instrumentation.grpc import (
@@ -256,3 +257,31 @@ async def test_a_broken_exporter_neither_fails_nor_stalls_a_call(connect, caplog
         release.set()
         provider.shutdown()
     caplog.clear()
+
+
+async def test_a_route_keeps_its_prefixes_and_an_outer_span_hears_of_shedding(spans):
+    app, inner, router = FastAPI(), FastAPI(), APIRouter()
+    router.get("/{number}")(lambda number: None)
+    router.get("")(lambda: None)
+    for each in (app, inner):
+        each.include_router(router, prefix="/items")
+    app.mount("/shops/{shop}", inner)
+    ours = hedgerow_http.HedgerowMiddleware(app, tracer_provider=spans.provider)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(ours), base_url="http://shop.test") as client:
+        for path in ("/items/1", "/items", "/shops/oak/items/2"):
+            assert (await client.get(path)).is_success
+    assert [span.name for span in spans.ended] == [
+        "GET /items/{number}",
+        "GET /items",
+        "GET /shops/{shop}/items/{number}",
+    ]
+
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.1)
+        await Response()(scope, receive, send)
+
+    ours = hedgerow_http.HedgerowMiddleware(slow, shedding=Shedding(max_concurrent=1))
+    transport = httpx.ASGITransport(OpenTelemetryMiddleware(ours, tracer_provider=spans.provider))
+    async with httpx.AsyncClient(transport=transport) as client:
+        await asyncio.gather(*(client.get("http://shop.test") for _ in range(2)))
+    assert len(spans.having("hedgerow.request.shed")) == 1

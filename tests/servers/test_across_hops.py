@@ -238,3 +238,19 @@ async def test_without_an_sdk_the_callers_trace_is_still_passed_on(kind, connect
     async with serving(kind, work) as ask:
         await ask([("traceparent", parent)])
     assert witness.arrivals[0].headers["traceparent"] == parent
+
+
+@pytest.mark.parametrize("kind", ["asgi-inside", "asgi-around"])
+async def test_that_stop_also_covers_detached_calls_and_beats_a_copied_header(kind, below, witness):
+    witness.script(then=Step("rate_limited", wait=60))
+    work = handled(hedgerow.detached()(below()), "rate_limited", {"x-should-retry": "true"})
+    async with serving(kind, work) as ask:
+        assert (await ask(method="POST")).stop
+
+
+async def test_detached_calls_do_not_multiply_retries(kind, below, witness):
+    witness.script(then=DOWN)
+    async with serving(kind, handled(hedgerow.detached()(below()), "unavailable")) as ask:
+        assert (await ask()).stop
+        await ask([("x-previous-attempts", "1")])
+    assert witness.count == 3 + 1

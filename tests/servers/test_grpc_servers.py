@@ -7,6 +7,8 @@ import grpc
 import pytest
 
 import hedgerow
+from hedgerow._serving import Request, Server
+from hedgerow_grpc.aio._server import _Handling
 from tests.support import eventually
 from tests.support.servers import grpc_serving
 
@@ -151,3 +153,37 @@ async def test_a_request_that_expires_in_the_pools_queue_does_not_run():
         await asyncio.gather(*busy)
         await asyncio.sleep(0.1)
     assert len(runs) == 4
+
+
+async def test_a_thread_keeps_its_deadline_when_its_handler_is_cancelled():
+    seen = []
+
+    def work():
+        seen.append(hedgerow.remaining())
+        time.sleep(0.3)
+        seen.append(hedgerow.remaining())
+
+    async def handler(request, context):
+        await asyncio.to_thread(work)
+
+    async with grpc_serving("grpc-aio", {"Do": grpc.unary_unary_rpc_method_handler(handler)}) as channel:
+        call = channel.unary_unary("/test.Test/Do")(b"", timeout=5)
+        await eventually(lambda: seen)
+        call.cancel()
+        await eventually(lambda: len(seen) == 2)
+    assert seen[1] < seen[0]
+
+
+async def test_cancelling_the_rpc_cancels_its_handler_in_the_same_turn():
+    steps = []
+
+    async def handler():
+        for step in range(9):
+            steps.append(step)
+            await asyncio.sleep(0)
+
+    handling = _Handling(Request(Server("grpc"), {}), handler())
+    await asyncio.sleep(0)
+    handling.cancel()
+    await handling.stop()
+    assert steps == [0]

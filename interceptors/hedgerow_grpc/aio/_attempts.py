@@ -27,10 +27,11 @@ class AsyncGrpcCall(GrpcCall, AsyncCall):
     stamp = _Metadata
 
     def status_as(
-        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any
+        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any, without: str = ""
     ) -> Exception:
         initial = like.initial_metadata() if like else grpc.aio.Metadata()
-        trailing = like.trailing_metadata() if like else grpc.aio.Metadata()
+        trailers = like.trailing_metadata() or () if like else ()
+        trailing = grpc.aio.Metadata(*(pair for pair in trailers if pair[0] != without))
         debug = like.debug_error_string() if like else ""
         error: Exception = blend(grpc.aio.AioRpcError, kind)(code, initial, trailing, details, debug)
         return error
@@ -64,6 +65,7 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
         self.responses: AsyncIterator[Any] | None = None
         self.headed: Attempt | None = None  # the latest attempt that got empty headers
         self.written = 0  # messages that some attempt has sent
+        self.half_closed = False  # by some attempt
         self.closed = False
         self._changed = asyncio.Event()
         self._first_statuses: dict[Any, grpc.aio.AioRpcError] = {}
@@ -85,6 +87,8 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
                 yield message
                 self.written = max(self.written, cursor.position)
                 self.notify()
+        self.half_closed |= replay.cursor is cursor
+        self.notify()
 
     async def send(self, attempt: Attempt) -> Outcome:
         replay = self.replay
@@ -107,10 +111,21 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
             if error.details() == _MASKED:
                 raise await self.unmasked(rpc) from None
             raise
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and (lost := self.lost_status(rpc)):
+                raise lost from None
             rpc.cancel()
             raise
         return SUCCESS
+
+    def lost_status(self, rpc: Any) -> Exception | None:
+        """When closing the request stream meets an ended call, grpcio cancels it, though nobody asked."""
+        task = asyncio.current_task()
+        if self.half_closed and rpc.cancelled() and task is not None and not task.cancelling():
+            return self.status_as(
+                None, grpc.StatusCode.INTERNAL, "The call ended, and its status was lost.", None
+            )
+        return None
 
     def _keep_first_status(self, rpc: Any) -> None:
         # By the next turn of the loop it may be gone. The call is done, so the coroutine does not suspend.

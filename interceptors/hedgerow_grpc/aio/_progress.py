@@ -89,6 +89,8 @@ class UnaryProgress(Progress):
 
     def __init__(self, call: AsyncGrpcCall, live: set[Progress]) -> None:
         Progress.__init__(self, call, live)
+        if call.engine.route.attempts > 1:
+            call.request = snapshot(call.request)
         self._loop = asyncio.get_event_loop()
         self._context = contextvars.copy_context()
         self._start: asyncio.Handle | None = self._loop.call_soon(self._spawn, context=self._context)
@@ -103,7 +105,6 @@ class UnaryProgress(Progress):
 
     def _spawn(self) -> None:
         self._start = None
-        self.call.request = snapshot(self.call.request)
         self._runner = asyncio.create_task(self._run())
         self._runner.add_done_callback(lambda task: self._close(cancelled=True))  # it may never start
 
@@ -185,13 +186,18 @@ class StreamProgress(Progress):
         self.end.cancel()
 
     async def _outcome(self, rpc: Any) -> Exception | None:
-        if self.call.responses is None and self.value is HEADERS:
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                self.value = await rpc
-        if await rpc.code() is grpc.StatusCode.OK:
-            return None
-        if rpc.cancelled() and await rpc.details() == "Locally cancelled by application!":
-            raise asyncio.CancelledError  # its channel was closed
+        try:
+            if self.call.responses is None and self.value is HEADERS:
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    self.value = await rpc
+            if await rpc.code() is grpc.StatusCode.OK:
+                return None
+            if rpc.cancelled() and await rpc.details() == "Locally cancelled by application!":
+                raise asyncio.CancelledError  # its channel was closed
+        except asyncio.CancelledError:
+            if lost := self.call.lost_status(rpc):
+                return lost
+            raise
         return await self.call.unmasked(rpc)
 
     def _close(self, task: object) -> None:
@@ -226,10 +232,12 @@ class StreamProgress(Progress):
             self.raise_for_status()
             raise asyncio.InvalidStateError(_FINISHED)
 
-    def done_writing(self) -> None:
-        assert self.call.replay is not None
-        self.call.replay.complete = True
-        self.call.notify()
+    async def done_writing(self) -> None:
+        call = self.call
+        assert call.replay is not None
+        call.replay.complete = True
+        call.notify()
+        await call.until(lambda: call.half_closed)
 
     async def _write_all(self, source: Any) -> None:
         try:
@@ -239,7 +247,7 @@ class StreamProgress(Progress):
             else:
                 for message in source:
                     await self.write(message)
-            self.done_writing()
+            await self.done_writing()
         except asyncio.CancelledError:
             self.cancel()
             raise

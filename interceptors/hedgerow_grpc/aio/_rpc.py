@@ -106,7 +106,7 @@ class _Writer(_Stream):
 
     async def done_writing(self) -> None:
         self._check_style()
-        self._progress.done_writing()
+        await self._progress.done_writing()
 
 
 class _Reader(_Stream):

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any, Unpack
 
 import grpc
 
 from hedgerow._alarm import Alarm
-from hedgerow._serving import Server, ServerOptions
+from hedgerow._serving import Request, Server, ServerOptions
 from hedgerow_grpc._handlers import Behavior, wrap_blocking
 from hedgerow_grpc._replay import END
 from hedgerow_grpc._served import Served, behavior_of, with_behavior
@@ -26,36 +26,57 @@ async def _guarded(served: Served, step: Behavior, *args: Any) -> Any:
         await served.abort(*answer)
 
 
-async def _result(task: asyncio.Task[Any]) -> Any:
-    await asyncio.wait([task])
-    return task.result()
+class _Handling(asyncio.Future[Any]):
+    """A handler in a task of its own, because grpcio cancels the RPC's even in the middle of `detached()`."""
 
+    def __init__(self, request: Request, work: Coroutine[Any, Any, Any]) -> None:
+        super().__init__()
+        self._request = request
+        self._task = asyncio.create_task(work)
+        self._task.add_done_callback(self._ended)
+        self._told = False
 
-async def _stop(served: Served, task: asyncio.Task[Any]) -> None:
-    # Its caller has had an answer, or has left. Retrieving an error keeps asyncio from logging it.
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    try:
-        await served.hedgerow.detached_work()
-    finally:
-        task.cancel()
-    await asyncio.wait([task])
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if task.cancelled() or self.done():
+            super().cancel()
+        elif error is None:
+            self.set_result(task.result())
+        else:
+            self.set_exception(error)
+
+    def cancel(self, msg: Any = None) -> bool:
+        # At once: a cancelled upload looks like a whole one until the handler is cancelled too.
+        if not self._request.detached_blocks:
+            self._told = self._task.cancel()
+        return super().cancel(msg)
+
+    async def stop(self) -> None:
+        if self.done() and not self.cancelled():
+            self.exception()  # it may have ended just as the RPC was cancelled, and nobody is left to tell
+        if not self._task.done():
+            try:
+                await self._request.detached_work()
+            finally:
+                if not self._told:
+                    self._task.cancel()
+            await asyncio.wait([self._task])
 
 
 def _wrap_coroutine(served: Served, behavior: Behavior) -> Behavior:
     async def handle(request: Any, context: Any) -> Any:
-        task = None
+        handling = None
         try:
             if refusal := served.begin(context):
                 await served.refuse(refusal)
-            # In a task of its own, because grpcio cancels this one even in the middle of `detached()`.
-            task = asyncio.create_task(behavior(request, served))
-            response = await _guarded(served, _result, task)
+            handling = _Handling(served.hedgerow, behavior(request, served))
+            response = await _guarded(served, lambda: handling)
             served.returned()
             return response
         finally:
             try:
-                if task is not None and not task.done():
-                    await _stop(served, task)
+                if handling is not None:
+                    await handling.stop()
             finally:
                 served.end()
                 served.hedgerow.leave()
@@ -100,4 +121,7 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
             wrapper = _wrap_coroutine(served, behavior)
         else:
             wrapper = wrap_blocking(served, behavior, handler.response_streaming)
+            if handler.response_streaming and (task := asyncio.current_task()):
+                # grpcio never closes a `def` generator whose caller has left.
+                task.add_done_callback(lambda _: served.end())
         return with_behavior(handler, wrapper)
