@@ -145,9 +145,7 @@ async def test_an_aio_call_starts_unawaited_and_can_be_cancelled_at_any_point(co
 
 
 @pytest.mark.parametrize("adapter", ["grpc-future", "grpc-aio", "grpc-aio-interceptors"])
-async def test_closing_the_channel_ends_a_call_that_waits_to_retry(adapter, connect, witness, spans):
-    if "interceptors" in adapter and not hasattr(grpc.aio._channel.Channel, "_register_call"):
-        pytest.skip("this grpcio does not tell interceptors that their channel has closed")
+async def test_closing_the_channel_ends_a_call_that_waits_to_retry(connect, witness, spans):
     witness.script(Step("unavailable", wait=20))
     client = connect()
     method = client.stub.Read
