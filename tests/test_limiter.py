@@ -137,6 +137,56 @@ def test_a_hung_route_is_refused_alone_until_it_answers_again():
     assert count(hung, "shed", 10, 15) > 900 and count(hung, "shed", 22) == count(healthy, "shed") == 0
 
 
+def uniform(low, high):
+    return lambda chance, now: chance.uniform(low, high)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("healthy", "rate", "doomed", "timeout"),
+    [
+        (0.1, 15, 99, 1),
+        (changing(0.1, 4, 0.15), 15, 99, 1),
+        (0.02, 5, 99, 1),
+        (uniform(0.05, 0.5), 24, 0.5, 0.3),
+    ],
+    ids=["a tenant hangs", "the rest slow a little", "nearly all hang", "too little time"],
+)
+def test_timeouts_beside_prompt_answers_are_no_queue(healthy, rate, doomed, timeout, seed):
+    visits = traffic(100, 0, 4, healthy, seed=seed) + traffic(rate, 4, 60, healthy, seed=seed)
+    assert count(unlimited(visits + traffic(90, 4.01, 60, doomed, timeout=timeout, seed=seed)), "shed") == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slower_service_that_most_callers_give_up_on_costs_only_an_experiment(seed):
+    patient = traffic(100, 0, 4, 0.05, seed=seed) + traffic(25, 4, 60, 0.5, seed=seed)
+    unlimited(patient + traffic(100, 4.01, 60, 0.5, timeout=0.3, seed=seed))
+    assert count(patient, "shed", 15) == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("work", "timeout", "outage"), [(0.05, 1, 3), (0.5, 2, 6), (0.05, 10, 12)])
+def test_refusals_end_with_a_dependencys_outage(work, timeout, outage, seed):
+    end = 10 + outage
+    visits = traffic(100, 0, 40, lambda _, now: 99 if 10 < now < end else work, timeout=timeout, seed=seed)
+    assert count(unlimited(visits), "shed", 10, end) > 0
+    assert count(visits, "shed", end + outage / 8 + 2 * work + 0.1) <= 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_limit_goes_when_an_outage_becomes_partial(seed):
+    healthy = traffic(100, 0, 4, 0.05, seed=seed) + traffic(25, 8, 40, 0.05, seed=seed)
+    unlimited(healthy + traffic(80, 4, 40, 99, timeout=1, seed=seed))
+    assert count(healthy, "shed", 16) == 0
+
+
+@pytest.mark.parametrize(("workers", "after", "share"), [(10, 0.05, 0.85), (2, 0.3, 0.5)])
+def test_an_overload_that_outlasts_an_outage_is_still_limited(workers, after, share):
+    """Probes must not swamp a small pool, where one place too many already causes timeouts."""
+    visits = traffic(600, 0, 30, lambda _, now: 0.05 if now < 5 else 99 if now < 8 else after, timeout=0.5)
+    assert goodput(serve_with_workers(visits, workers), 15, 30) >= share * workers / after
+
+
 def test_impatient_callers_cause_no_shedding():
     visits = traffic(100, 0, 10, 0.2) + traffic(1000, 2, 10, 0.2, timeout=0.03)
     assert count(unlimited(visits), "shed") == 0

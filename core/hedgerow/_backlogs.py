@@ -13,11 +13,11 @@ from collections.abc import Callable
 _GRACE, _EVIDENCE = 1.0, 32
 # The seconds of work that may wait, once the server is overloaded.
 _TARGET = 0.1
-# A gate stays on guard for this long after it last refused a first attempt.
+# A door stays on guard for this long after it last refused a first attempt.
 _ALERT = 1.0
 
 
-class Gate:
+class Door:
     def __init__(self) -> None:
         self.refused_at = self._first_refused_at = -math.inf
 
@@ -31,7 +31,7 @@ class Gate:
         return False
 
 
-class PoolQueue(Gate):
+class PoolQueue(Door):
     """Requests take numbered tickets, and a pool serves them in order: one that it drops leaves no trace."""
 
     def __init__(self) -> None:

@@ -3,6 +3,7 @@
 Slow is not overloaded. What marks a queue is that latency and backlog climb together while throughput stays
 flat, or that they end in timeouts. Until then there is no limit at all. Each cut of the limit is then an
 experiment: if latency does not follow it down, the service has become slower, and that is its new normal.
+A queue delays everyone, so timeouts are no sign of one while later requests are answered as fast as usual.
 """
 
 import math
@@ -10,7 +11,7 @@ import statistics
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
-from hedgerow._backlogs import Gate
+from hedgerow._backlogs import Door
 
 # A period closes once it has lasted this long and has this many samples. It keeps only the newest.
 _PERIOD, _FEWEST_SAMPLES, _MOST_SAMPLES = 0.25, 10, 256
@@ -18,6 +19,10 @@ _PERIOD, _FEWEST_SAMPLES, _MOST_SAMPLES = 0.25, 10, 256
 _BACKLOG = 16
 _LOWEST_LIMIT = 2.0
 _STALL = 0.7
+# Once a prompt answer has overtaken a timeout of its own route, those of the next moments are excused too.
+_EXCUSE = 1.0
+# While nothing is answered, probes are this share of the silence apart, so that they cannot sustain a queue.
+_PROBE_GAP = 1 / 8
 # The limit goes once nothing has been refused for this long.
 _CALM = 3.0
 # How long the usual latency takes to follow a rise that nothing else explains.
@@ -38,7 +43,7 @@ class _Period(NamedTuple):
     backlog: int
 
 
-class Lane(Gate):
+class Lane(Door):
     """The concurrency limit of routes of about the same speed."""
 
     def __init__(self) -> None:
@@ -52,8 +57,14 @@ class Lane(Gate):
         self._failing_for = 0.0
         self._before_cuts: tuple[float, float] | None = None  # the limit and the latency
         self._cuts_helped = False
+        self._carried = 0.0  # the concurrency of calm times
+        self._answered_at = self._probed_at = self._excused_until = -math.inf
+        self._prompt_admitted = -math.inf  # the latest arrival that was answered about as fast as usual
+        self._prompt_route = 0
+        self._last_timeout = 0.0  # its latency
+        self._was_silent = False
         self._opened: float | None = None
-        self._answered = self._timed_out = self._strained = 0
+        self._answered = self._timed_out = self._excused = self._strained = 0
         self._answers: deque[float] = deque(maxlen=_MOST_SAMPLES)
         self._timeouts: deque[float] = deque(maxlen=_MOST_SAMPLES)
 
@@ -62,19 +73,59 @@ class Lane(Gate):
             self.limit, self.troubled_since = math.inf, -math.inf
 
     def has_room(self, now: float, repeat: bool) -> bool:
+        if len(self.places) >= self.limit and (silence := self._silence(now)):
+            # Hung requests may hold every place long after their dependency is back.
+            self._was_silent = True
+            if now - self._probed_at > max(self._usual, silence * _PROBE_GAP):
+                self._probed_at = now
+                return True
         return self.fits(len(self.places), self.limit, now, repeat)
 
-    def record(self, admitted: float, now: float, timed_out: bool, *, strained: bool) -> None:
+    def _silence(self, now: float) -> float:
+        """How long nothing has been answered, if that is more than chance."""
+        seconds = now - self._answered_at
+        return seconds if seconds > _STALL + 2 * self._usual else 0
+
+    def _note_answer(self, route: int, admitted: float, now: float) -> None:
+        if self._was_silent and self._silence(now) and admitted >= self._changed:
+            self.places.clear()  # a probe has overtaken those still in flight, so they stand in no queue
+        self._answered_at = now
+        # A queue that ends in timeouts leaves its answers much closer to them than this.
+        allowed = min((self._last_timeout - self._usual) / 4, self._usual + _SLACK)
+        if now - admitted > self._usual + max(allowed, 0.1 * self._usual + 0.01):
+            return
+        if admitted > self._prompt_admitted:
+            self._prompt_admitted, self._prompt_route = admitted, route
+        if self._was_silent:  # the outage is over
+            self.places.clear()
+            self._was_silent, self._before_cuts, self._failing_for = False, None, 0
+            self._set_limit(max(self.limit, 2 * self._carried + _BACKLOG / 2), now)
+            self._clear_period()
+
+    def record(self, route: int, admitted: float, now: float, timed_out: bool, *, strained: bool) -> None:
         latency = now - admitted
+        self._last_timeout = latency if timed_out else self._last_timeout
+        if not timed_out:
+            self._note_answer(route, admitted, now)
+        elif admitted < self._prompt_admitted:
+            self._excused_until = max(self._excused_until, now + _EXCUSE * (route == self._prompt_route))
+        elif self._was_silent and len(self.places) > self.limit:  # a probe, which the limit did not protect
+            return
         # One from before a change says nothing of the present limit.
         if admitted < self._changed or (timed_out and not 0 < self._usual < latency):
             return
-        (self._timeouts if timed_out else self._answers).append(latency)
-        self._timed_out += timed_out
-        self._answered += not timed_out
+        if timed_out and now <= self._excused_until:
+            self._excused += 1
+        else:
+            (self._timeouts if timed_out else self._answers).append(latency)
+            self._timed_out += timed_out
+            self._answered += not timed_out
         self._strained += strained
         if self._opened is None:
             self._opened = now
+        if self.limit < math.inf and self._excused >= max(_FEWEST_SAMPLES, self._answered + self._timed_out):
+            self._set_limit(math.inf, now)  # most places go to requests that no limit would save
+            self._clear_period()
         if self._answered + self._timed_out < _FEWEST_SAMPLES:
             return
         if not self._usual:  # the very first answers have met no queue, even under overload
@@ -82,19 +133,24 @@ class Lane(Gate):
         # After a change the quickest answers come first, so the slower ones need time to be heard.
         if now - self._opened >= max(_PERIOD, self._usual):
             self._close_period(now, now - self._opened)
-            self._opened = None
-            self._answered = self._timed_out = self._strained = 0
-            self._answers.clear()
-            self._timeouts.clear()
+            self._clear_period()
+
+    def _clear_period(self) -> None:
+        self._opened = None
+        self._answered = self._timed_out = self._excused = self._strained = 0
+        self._answers.clear()
+        self._timeouts.clear()
 
     def _close_period(self, now: float, seconds: float) -> None:
         rate = self._answered / seconds
         carried = rate * statistics.fmean(self._answers or [0])
         period = _Period(statistics.median(self._answers or self._timeouts), rate, carried, len(self.places))
         goal = 1.25 * self._usual + _SLACK
+        self._was_silent &= not self._answers
         if self._timed_out > 0.1 * self._answered:
             goal = min(goal, (self._usual + statistics.median(self._timeouts)) / 2)
-        self._failing_for = self._failing_for + seconds if self._timed_out > self._answered else 0
+        failing = self._timed_out > self._answered + self._excused
+        self._failing_for = self._failing_for + seconds if failing else 0
         if self.limit < math.inf:
             self._steer(period, goal, now, seconds)
         elif self._saturated(period, goal):
@@ -105,6 +161,8 @@ class Lane(Gate):
             self._note_trouble(now)
         elif self._strained > 0.2 * (self._answered + self._timed_out):
             self._note_trouble(now)
+        if self.limit == math.inf and period.latency <= goal and not self._timed_out:
+            self._carried += (period.carried - self._carried) / 4
         if self._answers and period.latency < self._usual:
             self._usual += (period.latency - self._usual) / 4
         elif self._answers and self.limit == math.inf:
@@ -135,18 +193,20 @@ class Lane(Gate):
         return False
 
     def _steer(self, period: _Period, goal: float, now: float, seconds: float) -> None:
-        gain = goal / max(period.latency, 1e-6)
+        gain = 0.5 if self._failing_for else goal / max(period.latency, 1e-6)
         limit, latency = self._before_cuts or (math.inf, math.inf)
+        # Deadlines cap the latency of answers, so amid timeouts only the lowest limit settles the experiment.
+        timing_out = self._timed_out > 0.1 * self._answered
         if gain >= 1:
             self._before_cuts, self._cuts_helped = None, True
             if self.refused_at >= now - seconds:
                 self._set_limit(self.limit * min(1 + (gain - 1) / 2, 2) + 0.5, now)
-        elif period.latency < 0.8 * latency:
+        elif self._answers and period.latency < 0.8 * latency:
             self._before_cuts, self._cuts_helped = (self.limit, period.latency), True
             self._set_limit(self.limit * max(gain, 0.5), now)
-        elif self._answers and self.limit <= max(0.55 * limit, _LOWEST_LIMIT) and not self._failing_for:
+        elif self._answers and self.limit <= max(0 if timing_out else 0.55 * limit, _LOWEST_LIMIT):
             self._usual, self._before_cuts = period.latency, None
-            self._set_limit(limit if self._cuts_helped else math.inf, now)
+            self._set_limit(limit if self._cuts_helped and not timing_out else math.inf, now)
         else:
             self._set_limit(self.limit * max(gain, 0.5), now)
 
@@ -198,7 +258,7 @@ class Lanes:
             habit.samples = min(habit.samples + 1, 10_000)
             habit.typical *= (latency / habit.typical) ** (1 / habit.samples)
         if lane := self.of(route, now):
-            lane.record(admitted, now, timed_out, strained=habit.streak >= _STREAK)
+            lane.record(route, admitted, now, timed_out, strained=habit.streak >= _STREAK)
 
     def _lane(self, habit: _Habit) -> Lane:
         return self._lanes[(habit.typical >= _QUICK) + (habit.typical > _SLOW)]

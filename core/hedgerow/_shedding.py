@@ -9,7 +9,7 @@ import random
 import threading
 
 from hedgerow import _clock
-from hedgerow._backlogs import Gate, LoopQueue, PoolQueue
+from hedgerow._backlogs import Door, LoopQueue, PoolQueue
 from hedgerow._lanes import Lanes
 from hedgerow._settings import Shedding
 
@@ -62,7 +62,7 @@ class Limiter:
         self.lock = threading.Lock()
         self.places: set[int] = set()  # those that are in no lane
         self.lanes = Lanes()
-        self._gate = Gate()
+        self._door = Door()
         self.pool = PoolQueue()
         self._loops = threading.local()
 
@@ -80,7 +80,7 @@ class Limiter:
         """`route` is None for a stream, whose length says nothing. `pooled` ones wait for a thread."""
         with self.lock:
             if self._fixed is not None:
-                fits = self._gate.fits(len(self.places), self._fixed, now, repeat)
+                fits = self._door.fits(len(self.places), self._fixed, now, repeat)
                 return Permit(self, self.places, now) if fits else None
             key = None if route is None else hash(route)  # a path may be long
             lane = None if key is None else self.lanes.of(key, now)
