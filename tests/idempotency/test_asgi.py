@@ -51,6 +51,32 @@ def serve(stack, keyed, app_of):
     return start
 
 
+async def test_the_routers_redirect_does_not_spend_the_key(serve, runs):
+    client = (await serve(lambda: Response("placed"))).client
+    for path in ("/write/", "/write"):
+        response = await client.post(path, content="tea", headers=KEY, follow_redirects=True)
+        assert response.text == "placed"
+    assert runs == [b"tea"]
+
+
+async def test_a_permanent_redirect_does_not_spend_the_key(serve, runs):
+    responses = iter([RedirectResponse("/write?moved", 308), Response("placed")])
+    client = (await serve(lambda: next(responses))).client
+    assert (await client.post("/write", headers=KEY, follow_redirects=True)).text == "placed"
+
+
+async def test_an_upload_that_outlasts_the_deadline_claims_nothing(serve, runs):
+    async def slowly():
+        yield b"t"
+        await asyncio.sleep(0.4)
+        yield b"ea"
+
+    client = (await serve(Response)).client
+    late = await client.post("/write", content=slowly(), headers=KEY | {"x-request-timeout-ms": "100"})
+    assert (late.status_code, runs) == (504, [])
+    assert (await client.post("/write", content="tea", headers=KEY)).status_code == 200
+
+
 def with_cookies():
     response = Response(b"\xff\x00\n" * 10, 201, {"x-name": "é"})
     response.set_cookie("a", "1")

@@ -51,6 +51,29 @@ async def test_the_store_is_not_tried_past_the_callers_deadline(start, store):
         assert refused(await server.ask(headers=[("x-request-timeout-ms", "500")])) and watch.seconds < 4
 
 
+async def test_a_handler_does_not_start_after_its_callers_deadline(start, store, work):
+    server = await start()
+    await server.ask("warm")
+    with store.stalled():
+        request = asyncio.create_task(server.ask(headers=[("x-request-timeout-ms", "300")]))
+        await asyncio.wait([request], timeout=3)
+    assert refused(await request) and len(work.runs) == 1
+    assert (await settled(server)).text == "tea #2"
+
+
+@sqlite_only
+async def test_a_caller_with_under_a_second_learns_of_a_dead_worker(start, store, work):
+    hurried = [("x-request-timeout-ms", "800")]
+    await (await start()).ask()
+    store.execute("UPDATE hedgerow_keys SET answer = NULL, lease_ends = lease_ends - 60")
+    server = await start()
+    # This worker cannot know that the store was not down until a moment ago.
+    first = await server.ask(headers=hurried)
+    assert first.means("conflict") and not first.stop
+    await asyncio.sleep(first.wait + 0.01)
+    assert (await server.ask(headers=hurried)).outcome_unknown and len(work.runs) == 1
+
+
 async def test_an_answer_waits_for_the_store_and_outlasts_its_lease(start, store, work):
     one, other = await start(lease=0.3), await start(lease=0.3)
     await other.ask("warm")
@@ -63,13 +86,14 @@ async def test_an_answer_waits_for_the_store_and_outlasts_its_lease(start, store
     assert (await settled(other)).text == "tea #2"
 
 
-async def test_a_living_handler_is_not_taken_for_dead_after_an_outage(start, store, work):
+@pytest.mark.parametrize(("outage", "time_left"), [(0.8, "30000"), (2, "1000")])
+async def test_a_living_handler_is_not_taken_for_dead_after_an_outage(start, store, work, outage, time_left):
     one, other = await start(lease=0.6), await start(lease=0.6)
     await other.ask("warm")
     request = await work.hold(one.ask())
     with store.down():
-        await asyncio.sleep(0.8)
-    assert (await other.ask()).means("conflict")
+        await asyncio.sleep(outage)
+    assert (await other.ask(headers=[("x-request-timeout-ms", time_left)])).means("conflict")
     work.proceed.set()
     assert (await request).text == (await other.ask()).text == "tea #2"
 
@@ -79,7 +103,7 @@ async def test_a_blocked_event_loop_costs_no_lease(start, work):
     request = await work.hold(one.ask())
     time.sleep(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hedgerow._idempotency.claim._SECOND_LOOK", 30)  # a lapse would end in a 503
+        patch.setattr("hedgerow._idempotency.claim._SECOND_LOOK", 0)  # a lapse would be final
         got = await other.ask()
     assert got.means("conflict") and got.wait >= 2
     work.proceed.set()

@@ -51,6 +51,13 @@ async def test_a_key_belongs_to_one_request_of_one_caller(start, work):
     assert len(work.runs) == 3
 
 
+async def test_an_empty_identity_is_an_unknown_caller(start, work):
+    for identity, answer in [("", "no_caller"), (b"", "no_caller"), (0, "ok")]:
+        server = await start(caller=lambda source, identity=identity: identity)
+        assert (await server.ask()).means(answer)
+    assert len(work.runs) == 1
+
+
 async def test_twenty_at_once_cause_one_run(start, work):
     workers = [await start(), await start()]
     work.proceed.clear()

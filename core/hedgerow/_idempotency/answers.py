@@ -44,6 +44,7 @@ REUSED = Problem(422, "INVALID_ARGUMENT", "This idempotency key was used for a d
 NO_STORE = Problem(
     503, "UNAVAILABLE", "The store of idempotency keys is unavailable.", wait=1.0, unprocessed=True
 )
+TOO_LATE = Problem(504, "DEADLINE_EXCEEDED", "The deadline passed before the request could be handled.")
 UNKNOWN = _final("Request outcome unknown: its handler failed or its worker was lost.")
 TOO_LARGE = _final("The request was handled, but its answer was too large to store.")
 UNREADABLE = _final("The request was seen before, but this server cannot read the format of its record.")

@@ -8,7 +8,9 @@ Nobody ever takes a record over. A lapsed lease changes only what repeats are to
 still store its answer, and no fault of timing can cause a second run.
 """
 
+import math
 import os
+from collections import deque
 from concurrent.futures import Future
 from typing import Literal, TypeVar
 
@@ -23,7 +25,7 @@ Phase = Literal["asking", "running", "storing", "releasing", "over"]
 Verdict = Answer | Problem | None
 Value = TypeVar("Value")
 
-STORE_PATIENCE = 5.0
+_STORE_PATIENCE = 5.0
 _RETRY_PAUSE = 0.2
 # After an outage every lease has lapsed. A living owner renews its own within this time.
 _SECOND_LOOK = 1.0
@@ -35,6 +37,23 @@ def _uncancellable() -> "Future[Value]":
     future: Future[Value] = Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+class Sightings:
+    """When the store last worked for this process. Not safe to share."""
+
+    def __init__(self) -> None:
+        self._times: deque[float] = deque(maxlen=8)
+
+    def note(self, worked: bool, now: float) -> None:
+        if not worked:
+            self._times.clear()
+        elif not self._times or now - self._times[-1] >= _SECOND_LOOK / 4:
+            self._times.append(now)
+
+    def settled(self, now: float) -> float:
+        """A lease that had lapsed by this instant would have been renewed since, if its owner lived."""
+        return max((seen for seen in self._times if seen <= now - _SECOND_LOOK), default=-math.inf)
 
 
 class Claim:
@@ -52,7 +71,8 @@ class Claim:
         self._hold = Hold(name, os.urandom(16), fingerprint, lease, ttl)
         self._started = now
         self._time_left = time_left
-        self._try_until = now + min(time_left, STORE_PATIENCE)
+        self.patience = min(time_left, _STORE_PATIENCE)
+        self._try_until = now + self.patience
         self._holds_in_doubt = 0
         self._saw_lapse = False
 
@@ -62,10 +82,10 @@ class Claim:
         self._holds_in_doubt += self.phase == "asking"
         return self._hold._replace(answer=self.answer)
 
-    def heard(self, result: Result, now: float) -> None:
-        """The result of an operation of the present phase."""
+    def heard(self, result: Result, now: float, settled: float) -> None:
+        """The result of an operation of the present phase. `settled` is from `Sightings`."""
         if self.phase == "asking":
-            self._asked(result, now)
+            self._asked(result, now, settled)
         elif isinstance(result, Record):
             logger.error("the idempotency store lost a record, and its key was claimed again")
             self.phase = "over"
@@ -90,7 +110,7 @@ class Claim:
         """What the store would say of this claim, if it were up to date."""
         return Record(FORMAT, self._hold.fingerprint, now - self._started, self._hold.lease, self.answer)
 
-    def _asked(self, result: Result, now: float) -> None:
+    def _asked(self, result: Result, now: float, settled: float) -> None:
         if result is None:
             self.phase, self.due = "running", now + self._hold.lease / 3
             self.decided.set_result(None)
@@ -102,10 +122,14 @@ class Claim:
                 self.decide(answers.NO_STORE, now)
             return
         verdict = self.judge(result)
-        if verdict is answers.UNKNOWN and result.answer is None and not self._saw_lapse:
-            self._saw_lapse, self.due = True, now + _SECOND_LOOK
-        else:
+        lapsed = verdict is answers.UNKNOWN and result.answer is None
+        # However old the lapse, an outage that this process never saw may have ended just now.
+        if not lapsed or self._saw_lapse or now + result.lease_left <= settled:
             self.decide(verdict, now)
+        elif now + _SECOND_LOOK + _RETRY_PAUSE < self._try_until:
+            self._saw_lapse, self.due = True, now + _SECOND_LOOK
+        else:  # the caller's next attempt is the second look
+            self.decide(answers.RUNNING._replace(wait=_SECOND_LOOK), now)
 
     def decide(self, verdict: Answer | Problem, now: float) -> None:
         self.end(None, now)

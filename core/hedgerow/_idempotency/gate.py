@@ -13,7 +13,7 @@ from hedgerow._context import remaining
 from hedgerow._errors import ConfigError, needs_extra
 from hedgerow._idempotency import answers
 from hedgerow._idempotency.answers import Answer, Problem
-from hedgerow._idempotency.claim import STORE_PATIENCE, Claim, Verdict
+from hedgerow._idempotency.claim import Claim, Verdict
 from hedgerow._idempotency.identity import Identity, fingerprint, parse_key, record_name
 from hedgerow._idempotency.keeper import Keeper
 from hedgerow._idempotency.store import Store
@@ -82,7 +82,8 @@ class Gate:
         """`keys` are the values of the request's header. `source` is what `caller` is given."""
         if (key := parse_key(keys)) is None:
             return answers.BAD_KEY
-        if (caller := self._caller(source)) is None:
+        # Frameworks give every anonymous user the empty identity. Zero may be an account's ID.
+        if (caller := self._caller(source)) is None or (isinstance(caller, str | bytes) and not caller):
             return answers.NO_CALLER
         return Visit(self, record_name(caller, key), key)
 
@@ -99,35 +100,41 @@ class Visit:
 
     def admit(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> Verdict:
         """`bodies` are forms of the one body. A repeat has the same `target` and any one of them."""
-        self._ask(target, bodies)
+        if not self._ask(target, bodies):
+            return answers.TOO_LATE
         with contextlib.suppress(TimeoutError):
-            self._claim.decided.result(STORE_PATIENCE)
+            self._claim.decided.result(self._claim.patience)
         return self._verdict()
 
     async def admit_async(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> Verdict:
-        self._ask(target, bodies)
+        if not self._ask(target, bodies):
+            return answers.TOO_LATE
         try:
-            await _wait(self._claim.decided, STORE_PATIENCE)
+            await _wait(self._claim.decided, self._claim.patience)
         except BaseException:
             self.gate.keeper.end(self._claim, None)
             raise
         return self._verdict()
 
-    def _ask(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> None:
-        gate, left = self.gate, remaining()
+    def _ask(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> bool:
+        """False if the caller's time has already run out, as it may during an upload."""
         digests = fingerprint(self._key, target, bodies)
-        self._claim = Claim(
-            self._name, digests, gate.lease, gate.ttl, NEVER if left is None else left, time.monotonic()
-        )
+        gate, left, now = self.gate, remaining(), time.monotonic()
+        left = NEVER if left is None else left
+        if left <= 0:
+            return False
+        self._deadline = now + left
+        self._claim = Claim(self._name, digests, gate.lease, gate.ttl, left, now)
         if self._request is not None:
             self._request.lift()
         gate.keeper.ask(self._claim)
+        return True
 
     def _verdict(self) -> Verdict:
-        verdict: Verdict = answers.NO_STORE
-        if self._claim.decided.done():
-            verdict = self._claim.decided.result()
-        else:
+        verdict = self._claim.decided.result() if self._claim.decided.done() else answers.NO_STORE
+        if verdict is None and time.monotonic() >= self._deadline:
+            verdict = answers.NO_STORE
+        if verdict is answers.NO_STORE:
             self.gate.keeper.end(self._claim, None)
         if self._request is not None:
             self._request.replayed = isinstance(verdict, Answer)

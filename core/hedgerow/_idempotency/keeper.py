@@ -10,7 +10,7 @@ import time
 import weakref
 
 from hedgerow._idempotency import answers
-from hedgerow._idempotency.claim import Claim, Phase
+from hedgerow._idempotency.claim import Claim, Phase, Sightings
 from hedgerow._idempotency.store import Failure, Operation, Result, Store
 from hedgerow._log import logger
 from hedgerow._shared import on_fork
@@ -41,6 +41,7 @@ class Keeper:
         self._open: set[Claim] = set()
         self._due: dict[Claim, None] = {}  # in order
         self._owned: dict[bytes, Claim] = {}
+        self._sightings = Sightings()
         self._unstored_bytes = 0
         self._running = False
         self._next_tick = self._next_warning = 0.0
@@ -108,11 +109,13 @@ class Keeper:
             results = [Failure(type(error).__name__, maybe_applied=True)] * len(batch)
         with self._changed:
             now = time.monotonic()
+            self._sightings.note(not any(isinstance(result, Failure) for result in results), now)
+            settled = self._sightings.settled(now)
             for (claim, phase, _), result in zip(batch, results, strict=True):
                 if isinstance(result, Failure):
                     self._warn(result.cause, now)
                 if claim.phase == phase:
-                    claim.heard(result, now)
+                    claim.heard(result, now, settled)
                     self._file(claim)
         return True
 
