@@ -1,9 +1,10 @@
-"""The arithmetic of `hedgerow check`: how long a policy may need, and whether it has that long."""
+"""What `hedgerow check` works out: whether a policy has the time it may need, and can take effect."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hedgerow._a6 import A6Policy
 from hedgerow._backoff import backoff
 from hedgerow._call import DEFAULT_TIMEOUT
 from hedgerow._clock import NEVER
@@ -98,6 +99,26 @@ def _schedule(route: Route) -> tuple[int, int, float]:
     return route.attempts, 1, (route.attempts - 1) * delay
 
 
+def _without_effect(match: Match, route: Route) -> Iterator[str]:
+    policy = match.policy
+    # A service config states no safety: `load` works it out.
+    if match.catch_all and policy.safety in ("read", "keyed") and not isinstance(policy, A6Policy):
+        yield (
+            f'safety "{policy.safety}" has no effect under "{match.pattern}"; '
+            "name the service, method or path"
+        )
+    if policy.hedge is None or route.non_fatal:  # non-fatal codes start attempts without a timed hedge
+        return
+    if route.hedge is None:
+        yield f'hedge has no effect with safety "{route.safety}", since only reads are hedged'
+    elif (delay := route.hedge.delay) is not None:
+        limit = min(
+            Limit(policy.timeout or NEVER, "its timeout"), Limit(route.attempt_timeout, "its attempt_timeout")
+        )
+        if delay >= limit.seconds:
+            yield f"no hedge is ever sent, since its delay of {duration(delay)} is not under {limit}"
+
+
 def _judge(match: Match, given: Limit | None, outer: Limit | None) -> Verdict:
     policy = match.policy
     # What a method declares is not in the file, and a read is repeated the most.
@@ -107,7 +128,7 @@ def _judge(match: Match, given: Limit | None, outer: Limit | None) -> Verdict:
     own = None if policy.timeout is None else Limit(policy.timeout, "its timeout")
     limit = _shortest(own, given, outer)
 
-    problems = []
+    problems = list(_without_effect(match, route))
     too_long = own and outer and own.seconds >= outer.seconds
     if too_long:
         problems.append(f"{own} is not shorter than {outer}")

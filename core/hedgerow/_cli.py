@@ -49,8 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     check = parser.add_subparsers(dest="command", required=True).add_parser(
         "check",
         help="show what each pattern does, and whether its worst case fits",
-        description="Show what each pattern does, and whether its worst case fits its time.",
-        epilog="Exits with 0 if everything fits, 1 if not, and 2 if a file cannot be loaded.",
+        description="Show what each pattern does, whether its worst case fits its time, "
+        "and which settings can have no effect.",
+        epilog="Exits with 0 if all is well, 1 if there is a problem, and 2 if a file cannot be loaded.",
     )
     check.add_argument(
         "files", nargs="+", metavar="FILE", help="a .toml or .json file; several are a chain, outermost first"

@@ -59,7 +59,7 @@ def test_four_attempts_of_90_s_do_not_fit_300(check, arguments):
         ("attempt_timeout = 1\nretry = false\nhedge.delay = 0.2", 1.2, 0, "1.2s (1 x 1s + 200ms of waits)"),
         ("attempt_timeout = 1\nretry = false\nhedge = true", 1.2, 1, "2s (2 x 1s)"),
         ("attempt_timeout = 1\nhedge.attempts = 5", 5, 1, "(5 x 1s"),
-        ("attempt_timeout = 1\nhedge.attempts = 5\nsafety = 'write'", 5, 0, "only reads are hedged"),
+        ("attempt_timeout = 1\nhedge.attempts = 5\nsafety = 'write'", 5, 1, "only reads are hedged"),
         ("attempt_timeout = 1\nretry.attempts = 1_000_000_000_000", 5, 1, "3e+12s"),
         ("safety = 'idempotent'\nbreaker = true", None, 0, "as each method declares, but at most idempotent"),
     ],
@@ -68,6 +68,26 @@ def test_the_worst_case(check, lines, deadline, status, shown):
     result, text = check(f'["*"]\n{lines}', *[f"--deadline={deadline}"] * bool(deadline))
     assert result == status and shown in text
     assert ("PROBLEM" in text) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "lines", "shown"),
+    [
+        ("*", "safety = 'keyed'", 'safety "keyed" has no effect under "*"'),
+        ("* /*", "safety = 'read'", 'safety "read" has no effect under "* /*"'),
+        ("*", "safety = 'write'", None),
+        ("POST /orders", "safety = 'keyed'", None),
+        ("*", "safety = 'write'\nhedge = true", 'hedge has no effect with safety "write"'),
+        ("a.B/*", "safety = 'keyed'\nhedge = true", 'hedge has no effect with safety "keyed"'),
+        ("*", "timeout = 1\nhedge.delay = 1", "delay of 1s is not under its timeout of 1s"),
+        ("*", "attempt_timeout = 1\nhedge.delay = 5", "not under its attempt_timeout of 1s"),
+        ("*", "timeout = 1\nhedge.delay = 0.9", None),
+    ],
+)
+def test_settings_that_can_have_no_effect(check, pattern, lines, shown):
+    status, text = check(f'["{pattern}"]\n{lines}')
+    assert (status, text.count("PROBLEM")) == ((1, 1) if shown else (0, 0))
+    assert (shown or "Everything fits") in text
 
 
 def run_engine(policy, share_of_attempt, chance, hedging=True):
