@@ -69,6 +69,7 @@ def postgres():
         create = [initdb, data, "--username=tester", "--auth=trust", "--no-sync", "--no-locale", "-EUTF8"]
         subprocess.run(create, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         start = [initdb.with_name("postgres"), "-D", data, "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
+        start.append("--max_prepared_transactions=2")
         with log.open("w") as output:
             process = subprocess.Popen([*start, "--log_statement=all"], user=user, cwd=folder, stderr=output)
         try:
@@ -510,3 +511,43 @@ def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "hedgerow.sqlalchemy")
     with pytest.raises(ModuleNotFoundError, match=r"hedgerow\[sqlalchemy]"):
         __import__("hedgerow.sqlalchemy")
+
+
+@on_every_driver
+def test_a_two_phase_commit_goes_through_after_the_deadline(engine, postgres):
+    with engine.connect() as connection, testing.virtual_clock() as clock:
+        transaction = connection.begin_twophase()
+        with deadline(100):
+            run(connection, "INSERT INTO notes (n) VALUES (1)")
+            clock.advance(101)
+            transaction.prepare()
+            transaction.commit()
+    assert postgres.ask("SELECT count(*) FROM notes") == 1
+
+
+@pytest.mark.parametrize("isolation", ["AUTOCOMMIT"])
+@on_every_driver
+def test_a_deadline_does_not_change_what_a_failed_executemany_keeps(engine, postgres):
+    kept = []
+    for block in (contextlib.nullcontext(), deadline(30)):
+        with engine.connect() as connection, block, pytest.raises(exc.IntegrityError):
+            run(connection, "INSERT INTO notes (id) VALUES (:id)", [{"id": 1}, {"id": 2}, {"id": 1}])
+        kept.append(postgres.ask("WITH gone AS (DELETE FROM notes RETURNING 1) SELECT count(*) FROM gone"))
+    assert kept[0] == kept[1]
+
+
+@either_mode
+@pytest.mark.parametrize(
+    "words",
+    [
+        "AND 'x; reset all' <> ''",
+        "AND 'it''s; set statement_timeout = 0' <> ''",
+        r"AND E'\'; reset all' <> ''",
+        "AND $a$ ' $$; reset all $a$ <> 'set_config'",
+        "/* ; reset all */ -- ; reset all",
+    ],
+)
+@on_every_driver
+def test_words_in_a_string_or_comment_set_nothing(engine, words):
+    with engine.connect() as connection, deadline(10):
+        assert 5000 < run(connection, f"{LIMIT} {words}") < 10_000
