@@ -54,14 +54,14 @@ class Call(abc.ABC):
     # How to declare the method safe, if nothing has said whether it is.
     safety_fix: str | None = None
 
-    _observer: CallTelemetry | None = None
-    unsettled = False
-    _ended = False
-
     def __init__(self, name: str, route: Route, telemetry: Telemetry, scope: Scope, deadline: float) -> None:
         self.name = name
         self._hop = hop = scope.hop
         self._telemetry = telemetry
+        self._observer: CallTelemetry | None = None
+        self._ended = False
+        # The attempt whose body or stream is open. In a list, as two threads may come to take it at once.
+        self.unsettled: list[Attempt] = []
         inherited = 0
         if hop is not None and hop.previous_attempts and _clock.now() < hop.repeat_until:
             inherited = hop.previous_attempts
@@ -133,7 +133,7 @@ class Call(abc.ABC):
         engine.report(attempt, outcome, now)
         kept = engine.last is attempt and (engine.reason == "ok" or not self.falls_back())
         if kept and self.has_body and attempt.error is None:
-            self.unsettled = True
+            self.unsettled.append(attempt)
         elif self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
         if engine.reason is None and not engine.running:
@@ -211,10 +211,12 @@ class Call(abc.ABC):
 
     def settle(self, outcome: Outcome | None = None, error: Exception | None = None) -> None:
         """The body or stream has ended, as its first response did unless `outcome` says otherwise."""
-        if not vars(self).pop("unsettled", False):  # one step, as two threads may close a stream at once
+        try:
+            last = self.unsettled.pop()
+        except IndexError:
             return
-        reason, last = self.engine.reason, self.engine.last
-        assert reason is not None and last is not None and last.outcome is not None
+        reason = self.engine.reason
+        assert reason is not None and last.outcome is not None
         last.outcome = outcome = outcome or last.outcome
         last.error = error
         if outcome.result == "cancelled":

@@ -19,17 +19,14 @@ from hedgerow._route import Route
 
 Kind = Literal["first", "retry", "hedge"]
 
+_LONG_AGO = -NEVER
+
 
 class Attempt:
-    # For the engine, once the attempt has ended.
-    outcome: Outcome | None = None
-    healthy: bool | None = None
-    # For the driver, the adapter and telemetry.
-    handle: Any = None
-    value: Any = None
-    error: Exception | None = None
-    span: Any = None
-    context: Any = None
+    __slots__ = (
+        *("number", "kind", "replica", "previous", "started", "expires", "epoch", "outcome", "healthy"),
+        *("handle", "value", "error", "span", "context"),
+    )
 
     def __init__(
         self, number: int, kind: Kind, replica: int, previous: int, started: float, expires: float, epoch: int
@@ -41,6 +38,14 @@ class Attempt:
         self.started = started
         self.expires = expires
         self.epoch = epoch
+        self.outcome: Outcome | None = None
+        self.healthy: bool | None = None
+        # The rest is for the driver, the adapter and telemetry.
+        self.handle: Any = None
+        self.value: Any = None
+        self.error: Exception | None = None
+        self.span: Any = None
+        self.context: Any = None
 
     def nearly_expired(self, now: float) -> bool:
         """Each server below keeps back a little time, so its own timeout arrives a little early."""
@@ -48,14 +53,10 @@ class Attempt:
 
 
 class Engine:
-    wake_at = -NEVER
-    reason: StopReason | None = None
-    last: Attempt | None = None
-    replayable = True  # the adapter clears this once the request cannot be sent again whole
-    hedging = False  # the driver clears this if it cannot run attempts side by side
-    _stopped = False
-    _held_until = -NEVER
-    _backoffs = 0
+    __slots__ = (
+        *("route", "deadline", "replayable", "hedging", "attempts", "running", "wake_at", "reason", "last"),
+        *("_random", "_inherited", "_previous", "_stopped", "_held_until", "_backoffs"),
+    )
 
     def __init__(self, route: Route, deadline: float, inherited: int, random: Callable[[], float]) -> None:
         """`inherited` counts the earlier attempts of the request whose handler makes this call."""
@@ -65,8 +66,14 @@ class Engine:
         self.running: list[Attempt] = []
         self._random = random
         self._inherited = self._previous = inherited
-        if route.hedge is not None:
-            self.hedging = not inherited and route.hedge_delay() is not None
+        self._stopped = False
+        self._backoffs = 0
+        self.wake_at = self._held_until = _LONG_AGO
+        self.reason: StopReason | None = None
+        self.last: Attempt | None = None
+        self.replayable = True  # the adapter clears this once the request cannot be sent again whole
+        # The driver clears this if it cannot run attempts side by side.
+        self.hedging = route.hedge is not None and not inherited and route.hedge_delay() is not None
 
     def advance(self, now: float) -> Attempt | None:
         if self.reason is not None or now < self.wake_at:

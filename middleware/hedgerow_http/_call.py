@@ -159,11 +159,7 @@ class Body:
     def _open_call(self) -> HttpCall | None:
         """None also for a response that was thrown away for a retry."""
         owner = self.owner
-        return (
-            owner[0]
-            if owner is not None and owner[0].unsettled and owner[0].engine.last is owner[1]
-            else None
-        )
+        return owner[0] if owner is not None and owner[1] in owner[0].unsettled else None
 
     def settle(self) -> None:
         if call := self._open_call():

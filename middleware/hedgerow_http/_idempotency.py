@@ -23,8 +23,6 @@ _KEY = _wire.IDEMPOTENCY_KEY.encode()
 _ADMITTED = "hedgerow.admitted"
 # These ways of answering would bypass the recording.
 _UNRECORDED = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
-# These ask for the same request, with its key, to be sent elsewhere.
-_SEND_ELSEWHERE = (307, 308)
 _WRONG_ORDER = (
     "HedgerowMiddleware must be outside IdempotencyMiddleware: "
     "with add_middleware, add IdempotencyMiddleware first"
@@ -180,8 +178,6 @@ class _Recorder:
             await self._deliver(message)
 
     def _begin(self, start: Message) -> None:
-        if start["status"] in _SEND_ELSEWHERE:
-            self._visit.release()
         # A refusal further down says nothing of what this handler has done.
         unwanted, own = {_wire.UNPROCESSED.encode(), _wire.REPLAYED.encode()}, []
         if self._visit.says_stop(start["status"]):

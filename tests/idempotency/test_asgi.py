@@ -65,6 +65,12 @@ async def test_a_permanent_redirect_does_not_spend_the_key(serve, runs):
     assert (await client.post("/write", headers=KEY, follow_redirects=True)).text == "placed"
 
 
+async def test_a_handler_that_writes_and_then_redirects_runs_once(serve, runs):
+    client = (await serve(lambda: RedirectResponse("/receipt"))).client
+    statuses = [(await client.post("/write", content="tea", headers=KEY)).status_code for _ in range(2)]
+    assert (statuses, runs) == ([307, 307], [b"tea"])
+
+
 async def test_an_upload_that_outlasts_the_deadline_claims_nothing(serve, runs):
     async def slowly():
         yield b"t"

@@ -41,6 +41,8 @@ BAD_KEY = Problem(
 NO_CALLER = Problem(403, "UNAUTHENTICATED", "An idempotency key is accepted only from a known caller.")
 RUNNING = Problem(409, "ABORTED", "A request with this idempotency key is still running.")
 REUSED = Problem(422, "INVALID_ARGUMENT", "This idempotency key was used for a different request.")
+# As REUSED, but that request was told to come again elsewhere, with its key. This one may be it.
+REDIRECTED = REUSED._replace(detail="This idempotency key has been redirected too often.")
 NO_STORE = Problem(
     503, "UNAVAILABLE", "The store of idempotency keys is unavailable.", wait=1.0, unprocessed=True
 )

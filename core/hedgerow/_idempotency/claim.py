@@ -139,7 +139,12 @@ class Claim:
         if record.format != FORMAT:
             return answers.UNREADABLE
         if not same_request(self._hold.fingerprint, record.fingerprint):
-            return answers.REUSED
+            other = answers.decode(record.answer or b"")
+            return (
+                answers.REDIRECTED
+                if isinstance(other, Answer) and other.status in (307, 308)
+                else answers.REUSED
+            )
         if record.answer is not None:
             return answers.decode(record.answer)
         if record.lease_left <= 0:

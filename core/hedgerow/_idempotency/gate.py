@@ -25,6 +25,7 @@ Caller = Callable[[Any], Identity | None]
 
 # How long an answer is held back for the store. It is then delivered, and stored when that becomes possible.
 _WRITE_PATIENCE = 1.0
+_MOST_REDIRECTS = 5
 _LONGEST_TTL = 100 * LONGEST
 _INVITES_A_RETRY = RETRIED_BY_DEFAULT | SERVER_FAULTS | RATE_LIMITED | STILL_RUNNING | {"DEADLINE_EXCEEDED"}
 
@@ -97,6 +98,8 @@ class Visit:
         self._name = name
         self._key = key
         self._request = current_request()
+        left = remaining()
+        self._deadline = NEVER if left is None else time.monotonic() + left
 
     def admit(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> Verdict:
         """`bodies` are forms of the one body. A repeat has the same `target` and any one of them."""
@@ -107,23 +110,26 @@ class Visit:
         return self._verdict()
 
     async def admit_async(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> Verdict:
-        if not self._ask(target, bodies):
-            return answers.TOO_LATE
-        try:
-            await _wait(self._claim.decided, self._claim.patience)
-        except BaseException:
-            self.gate.keeper.end(self._claim, None)
-            raise
-        return self._verdict()
+        for _ in range(1 + _MOST_REDIRECTS):
+            if not self._ask(target, bodies):
+                return answers.TOO_LATE
+            try:
+                await _wait(self._claim.decided, self._claim.patience)
+            except BaseException:
+                self.gate.keeper.end(self._claim, None)
+                raise
+            if (verdict := self._verdict()) is not answers.REDIRECTED:
+                break
+            # The redirect stays stored, since its handler may have done its write. The next hop has its own.
+            self._name = record_name(self._name, "")
+        return verdict
 
     def _ask(self, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> bool:
         """False if the caller's time has already run out, as it may during an upload."""
         digests = fingerprint(self._key, target, bodies)
-        gate, left, now = self.gate, remaining(), time.monotonic()
-        left = NEVER if left is None else left
-        if left <= 0:
+        gate, now = self.gate, time.monotonic()
+        if (left := self._deadline - now) <= 0:
             return False
-        self._deadline = now + left
         self._claim = Claim(self._name, digests, gate.lease, gate.ttl, left, now)
         if self._request is not None:
             self._request.lift()
