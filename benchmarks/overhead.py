@@ -103,7 +103,8 @@ def httpx_calls(address, asynchronous):
         traced = otel_httpx.SyncOpenTelemetryTransport(httpx.HTTPTransport(), tracer_provider=provider)
     clients = {
         "bare": client(),
-        "traced": hedgerow_http.intercept_client(client(), Policy(timeout=5), tracer_provider=provider),
+        "traced": hedgerow_http.intercept_client(client(), tracer_provider=provider),
+        "deadline": hedgerow_http.intercept_client(client(), Policy(timeout=5), tracer_provider=provider),
         "traced peer": client(transport=httpx_retries.RetryTransport(traced)),
         "untraced": hedgerow_http.intercept_client(client()),
         "hedging": hedgerow_http.intercept_client(client(), NEVER_HEDGES),
@@ -156,6 +157,7 @@ def comparisons(costs):
     for name, rounds in costs.items():
         for label, ours, peer, theirs in [
             ("tracing on", "traced", peers[name.split()[0]], "traced peer"),
+            ("tracing on, with a deadline", "deadline", "the same, which has none", "traced peer"),
             ("tracing on", "traced", "two bare spans", "two spans"),
             ("tracing on", "traced", "instrumentation, one span", "lean peer"),
             ("no SDK", "untraced", "tenacity", "untraced peer"),

@@ -22,6 +22,8 @@ def no_stray_logs(caplog):
     yield
     gc.collect(1)
     records = [record for phase in ("call", "teardown") for record in caplog.get_records(phase)]
+    # grpcio's own complaint when an event comes for the loop of an earlier test.
+    records = [record for record in records if "PollerCompletionQueue" not in record.getMessage()]
     least = {"hedgerow": logging.ERROR, "urllib3.connectionpool": logging.ERROR}
     assert not [record for record in records if record.levelno >= least.get(record.name, logging.WARNING)]
 

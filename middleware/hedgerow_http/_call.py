@@ -96,16 +96,13 @@ class HttpCall(Call):
         """Asked again and again, since an inherited deadline lapses when the handler starts its response."""
         return min(self._limit, self._scope.deadline())
 
-    def stamp(self, attempt: Attempt, headers: Any) -> None:
-        """Put our headers among the attempt's own copy of the request's."""
+    def own_headers(self, attempt: Attempt) -> dict[str, str]:
+        """They replace the request's. Its own attempt count must go too, as a proxy may have copied it."""
         self._exchange.sends += 1
         ours = self.wire_headers(attempt, NEVER if self._by_default else attempt.expires - _clock.now())
         if self._key is not None:
             ours[_wire.IDEMPOTENCY_KEY] = self._key
-        if _wire.PREVIOUS_ATTEMPTS in headers:  # a proxy may have copied it from its own request
-            del headers[_wire.PREVIOUS_ATTEMPTS]
-        for name, value in ours.items():
-            headers[name] = value
+        return ours
 
     def drop_unprocessed(self, attempt: Attempt) -> None:
         del attempt.value.headers[_wire.UNPROCESSED]

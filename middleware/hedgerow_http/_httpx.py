@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-from hedgerow import _async_driver, _clock, _thread_driver
+from hedgerow import _async_driver, _clock, _thread_driver, _wire
 from hedgerow._client import ClientOptions
 from hedgerow._clock import NEVER
 from hedgerow._engine import Attempt
@@ -20,6 +20,7 @@ from hedgerow_http._uploads import rewinder
 
 # A connect limit ends this much before the attempt, so that the library can say that nothing was sent.
 _CONNECT_LEAD = 0.005
+_PREVIOUS_ATTEMPTS = _wire.PREVIOUS_ATTEMPTS.encode()
 
 
 def _origin(url: Any) -> Origin:
@@ -28,6 +29,17 @@ def _origin(url: Any) -> Origin:
 
 def _path(url: Any) -> str:
     return str(url.raw_path.decode("ascii"))
+
+
+def _with_headers(headers: Any, ours: dict[str, str]) -> Any:
+    """A copy. Each of httpx's own methods would search, and decode, all the headers again."""
+    copy, added, replaced = type(headers)(), [], [_PREVIOUS_ATTEMPTS]
+    for name, value in ours.items():
+        raw = name.encode()
+        replaced.append(raw.lower())
+        added.append((raw, replaced[-1], value.encode()))
+    copy._list = [entry for entry in headers._list if entry[1] not in replaced] + added
+    return copy
 
 
 def _files(stream: Any) -> list[Any]:
@@ -88,10 +100,7 @@ class _Call(HttpCall):
             self._rewind()
             if hasattr(file := getattr(original.stream, "_stream", None), "seek"):
                 request.stream = type(original.stream)(file)  # httpx2 lets a stream be read once only
-        # Naming an encoding while ours are added spares httpx from trying each one on every header.
-        request.headers = self._library.Headers(original.headers, "latin-1")
-        self.stamp(attempt, request.headers)
-        request.headers.encoding = original.headers._encoding
+        request.headers = _with_headers(original.headers, self.own_headers(attempt))
         request.extensions = dict(original.extensions)
         if attempt.expires < NEVER or self.default_limit is not None:
             request.extensions["timeout"] = limits = _Limits(self._own_limits)

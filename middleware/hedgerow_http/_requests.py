@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import requests
 import urllib3
 
-from hedgerow import _clock, _thread_driver
+from hedgerow import _clock, _thread_driver, _wire
 from hedgerow._client import ClientOptions
 from hedgerow._clock import NEVER
 from hedgerow._engine import Attempt
@@ -74,7 +74,8 @@ class _Call(HttpCall, _thread_driver.BlockingCall):
         if attempt.number > 1 and self._rewind is not None:
             self._rewind()
         request = self._request.copy()
-        self.stamp(attempt, request.headers)
+        request.headers.pop(_wire.PREVIOUS_ATTEMPTS, None)
+        request.headers.update(self.own_headers(attempt))
         replica = self.origins[attempt.replica]
         if replica != self.origin:
             request.url = self._url._replace(netloc=replica.netloc).geturl()

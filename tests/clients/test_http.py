@@ -349,12 +349,13 @@ async def test_a_replicas_redirect_to_itself_keeps_the_credentials(connect, witn
     )
 
 
-async def test_a_temporary_file_is_sent_again(connect, witness):
+async def test_a_temporary_file_is_sent_again(adapter, connect, witness):
     witness.script(DOWN)
     with tempfile.NamedTemporaryFile() as file:
         file.write(b"contents")
         file.seek(0)
-        assert "contents" in (await connect().put(files={"file": file})).text
+        body = {"files": {"file": file}} if "async" in adapter else {"body": file}
+        assert "contents" in (await connect().put(**body)).text
 
 
 @pytest.mark.parametrize("adapter", ["requests"])
