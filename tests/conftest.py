@@ -11,6 +11,13 @@ from tests.support import adapters, free_port
 from tests.support.witness import GrpcWitness, HttpWitness
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """A full collection of pytest's own objects can stall a test for longer than its deadline."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     hedgerow.testing.reset()

@@ -330,7 +330,7 @@ def test_an_autocommitted_procedure_may_commit_and_is_bounded(engine, postgres):
     body = "BEGIN INSERT INTO notes (n) VALUES (1); COMMIT; PERFORM pg_sleep(30); END"
     with engine.connect() as connection:
         for own in (0, 60_000):
-            with pytest.raises(DeadlineExceeded), deadline(0.3):
+            with pytest.raises(DeadlineExceeded), deadline(1):
                 run(connection, f"DO '{body}'")
             assert run(connection, LIMIT) == own
             assert run(connection, SOURCE) == ("session" if own else "default")
