@@ -27,6 +27,17 @@ from protos.witness_pb2_grpc import WitnessStub
 CALLS = 200
 NOTE = Note(text="hello")
 NEVER_HEDGES = Policy(hedge=Hedge(delay=1))
+STARTED = {
+    "rpc.system.name": "grpc",
+    "rpc.method": "witness.Witness/Read",
+    "server.address": "127.0.0.1",
+    "server.port": 50051,
+    "hedgerow.attempt.number": 1,
+    "hedgerow.attempt.kind": "first",
+    "hedgerow.deadline.remaining": 5.0,
+}
+ATTEMPT_ENDED = {"rpc.status_code": "OK", "hedgerow.attempt.outcome": "ok"}
+CALL_ENDED = {"hedgerow.call.attempts": 1, "hedgerow.call.stop_reason": "ok"}
 retrying = tenacity.retry(
     stop=tenacity.stop_after_attempt(3),
     wait=tenacity.wait_random_exponential(0.05, max=2),
@@ -65,29 +76,45 @@ def grpc_calls(address, asynchronous):
 
         return awaiting if asynchronous else lambda **options: read(NOTE, timeout=5, **options)
 
-    def open_spans():
-        outer, headers = tracer.start_span("call"), {}
-        inner = tracer.start_span("attempt", trace.set_span_in_context(outer), trace.SpanKind.CLIENT)
-        propagate.inject(headers, trace.set_span_in_context(inner))
-        return outer, inner, tuple(headers.items())
-
     bare = reader(plain())
 
-    def two_spans():
-        outer, inner, metadata = open_spans()
-        bare(metadata=metadata)
-        inner.end(), outer.end()
+    def by_hand(described):
+        """The SDK's share: the two spans around a bare call, with or without what they must say."""
 
-    async def two_spans_async():
-        outer, inner, metadata = open_spans()
-        await bare(metadata=metadata)
-        inner.end(), outer.end()
+        def begin():
+            outer = tracer.start_span("call")
+            parent, headers = trace.set_span_in_context(outer), {}
+            inner = tracer.start_span(
+                "attempt", parent, trace.SpanKind.CLIENT, STARTED if described else None
+            )
+            propagate.inject(headers, trace.set_span_in_context(inner))
+            if described:
+                headers["x-request-timeout-ms"] = "4999"
+            return outer, inner, tuple(headers.items())
+
+        def end(outer, inner):
+            if described:
+                inner.set_attributes(ATTEMPT_ENDED), outer.set_attributes(CALL_ENDED)
+            inner.end(), outer.end()
+
+        def blocking():
+            outer, inner, metadata = begin()
+            bare(metadata=metadata)
+            end(outer, inner)
+
+        async def awaiting():
+            outer, inner, metadata = begin()
+            await bare(metadata=metadata)
+            end(outer, inner)
+
+        return awaiting if asynchronous else blocking
 
     return {
         "bare": bare,
         "traced": reader(intercept(plain(), tracer_provider=provider)),
         "traced peer": retrying(reader(instrumented)),
-        "two spans": two_spans_async if asynchronous else two_spans,
+        "two spans": by_hand(described=False),
+        "described spans": by_hand(described=True),
         "untraced": reader(intercept(plain())),
         "untraced peer": retrying(reader(plain())),
         "hedging": reader(intercept(plain(), NEVER_HEDGES)),
@@ -159,6 +186,7 @@ def comparisons(costs):
             ("tracing on", "traced", peers[name.split()[0]], "traced peer"),
             ("tracing on, with a deadline", "deadline", "the same, which has none", "traced peer"),
             ("tracing on", "traced", "two bare spans", "two spans"),
+            ("tracing on", "traced", "two spans, with their attributes", "described spans"),
             ("tracing on", "traced", "instrumentation, one span", "lean peer"),
             ("no SDK", "untraced", "tenacity", "untraced peer"),
             ("no SDK, hedging policy", "hedging", "Hedgerow without one", "untraced"),
