@@ -31,12 +31,22 @@ def stop(*children, seconds=5):
             child.wait()
 
 
+async def _interruptible(main):
+    try:
+        await main
+    except Exception:
+        # Ctrl-C also ends a child that has yet to enter its own session, and that may be noticed first.
+        if asyncio.current_task().cancelling():
+            raise asyncio.CancelledError from None
+        raise
+
+
 def run(main):
     """Run a program's coroutine, so that Ctrl-C and SIGTERM both unwind it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        asyncio.run(main)
+        asyncio.run(_interruptible(main))
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
         sys.exit(130)
