@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from hedgerow_grpc._call import Endpoint
-from hedgerow_grpc._client import GrpcClient, Ours
-
-_SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+from hedgerow_grpc._client import SHAPES, GrpcClient, Ours
 
 
 class Replicas(Ours):
-    # One class for each of `_SHAPES`.
+    # One class for each of `SHAPES`.
     multi_callables: ClassVar[tuple[Callable[[Endpoint, set[Any]], Any], ...]]
 
     def __init__(self, client: GrpcClient, channels: Sequence[Any]) -> None:
@@ -27,7 +25,7 @@ class Replicas(Ours):
         ]
         streaming = shape.startswith("stream"), shape.endswith("stream")
         endpoint = Endpoint(self._client, method, callables, *streaming, request_serializer)
-        return self.multi_callables[_SHAPES.index(shape)](endpoint, self.live)
+        return self.multi_callables[SHAPES.index(shape)](endpoint, self.live)
 
     def unary_unary(self, *args: Any, **kwargs: Any) -> Any:
         return self._multi_callable("unary_unary", *args, **kwargs)

@@ -17,6 +17,7 @@ from hedgerow._patterns import Policies
 from hedgerow._route import Route, resolve_safety
 from hedgerow._settings import Safety, check_count
 
+SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 REPLAY_LIMIT = 256 * 1024
 TWICE = "this channel is already intercepted by Hedgerow; a second layer would multiply its retries"
 
@@ -61,8 +62,7 @@ def _address(channel: Any) -> str | None:
 
 
 def _is_plain(channel: Any) -> bool:
-    shapes = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
-    intercepted = any(getattr(channel, f"_{shape}_interceptors", None) for shape in shapes)
+    intercepted = any(getattr(channel, f"_{shape}_interceptors", None) for shape in SHAPES)
     return type(channel).__module__ in ("grpc._channel", "grpc.aio._channel") and not intercepted
 
 

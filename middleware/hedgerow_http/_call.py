@@ -81,7 +81,7 @@ class HttpCall(Call):
         self._limit = min(exchange.limit, _clock.now() + (route.policy.timeout or NEVER))
 
         deadline = self.body_deadline()
-        # With no limit at all, the wait for a response is bounded, but neither an upload nor a download.
+        # With no limit at all, the wait for a response is bounded, but no streamed upload or download is.
         self._by_default = deadline == NEVER and not (read_limited or route.policy.attempt_timeout)
         self.default_limit = DEFAULT_TIMEOUT if self._by_default and not in_memory else None
         if self._by_default and in_memory:
