@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The tests mostly wait for real servers, so there are more workers than cores.
+WORKERS ?= 8
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-lowest lint bench traces protos
@@ -8,7 +10,7 @@ demo: $(VENV)/.demo protos
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.test protos
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 test-lowest:
 	$(MAKE) test VENV=.venv-lowest CONSTRAINTS="--constraint .venv-lowest/lowest.txt"
@@ -17,6 +19,7 @@ lint: $(VENV)/.test protos
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench protos
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -40,7 +43,7 @@ $(VENV)/.pip:
 	@touch $@
 
 # One stamp for each dependency group of pyproject.toml.
-$(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+$(VENV)/.demo $(VENV)/.test $(VENV)/.envoy $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	grep -oE '"[a-z][a-z0-9-]*(\[[a-z]+\])?>=[0-9.]+"' pyproject.toml | sed -E 's/"|\[[a-z]+\]//g; s/>=/==/' > $(VENV)/lowest.txt
 	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $* $(CONSTRAINTS)
 	@touch $@

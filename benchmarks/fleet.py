@@ -22,14 +22,15 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from hedgerow import Policy, Retry, _clock
-from hedgerow._call import Call
-from hedgerow._clock import NEVER
-from hedgerow._context import Scope
-from hedgerow._engine import Engine
-from hedgerow._outcome import OK, TIMEOUT, Outcome
-from hedgerow._route import Route
-from hedgerow._serving import Request, Server
+from hedgerow import Policy, Retry
+from hedgerow._base import clock
+from hedgerow._base.clock import NEVER
+from hedgerow._base.outcome import OK, TIMEOUT, Outcome
+from hedgerow._calling.call import Call
+from hedgerow._calling.engine import Engine
+from hedgerow._calling.route import Route
+from hedgerow._runtime.scope import Scope
+from hedgerow._serving.request import Request, Server
 from hedgerow.testing import reset
 
 PROCESSES = (10_000, 4, 4, 4)  # clients, edge, API, service
@@ -74,7 +75,7 @@ class Fleet:
         heapq.heappush(self.events, (instant, next(self.order), action, arguments))
 
     def run(self):
-        _clock.now = lambda: self.now
+        clock.now = lambda: self.now
         random.seed(1)
         arrivals, instant = random.Random(2), 0.0
         while (instant := instant + arrivals.expovariate(RATE)) < END:

@@ -18,12 +18,12 @@ import httpx
 import uvicorn
 from starlette.responses import Response
 
-from hedgerow._idempotency import answers
-from hedgerow._idempotency.gate import open_store
-from hedgerow._idempotency.store import Hold
+from hedgerow._serving.idempotency import answers
+from hedgerow._serving.idempotency.gate import open_store
+from hedgerow._serving.idempotency.store import Hold
 from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware
-from tests.idempotency.servers import Http, http_caller, serving
-from tests.idempotency.stores import STORES
+from tests.serving.idempotency.servers import Http, http_caller, serving
+from tests.serving.idempotency.stores import STORES
 from tests.support import eventually, free_port
 
 SIZES = (1_000, 100_000)

@@ -251,7 +251,7 @@ def test_after_the_deadline_nothing_is_sent(engine, postgres):
 @on_every_driver
 def test_less_than_a_millisecond_is_not_unlimited(engine, monkeypatch):
     with engine.connect() as connection:
-        monkeypatch.setattr("hedgerow._clock.now", lambda: 0.0)
+        monkeypatch.setattr("hedgerow._base.clock.now", lambda: 0.0)
         with pytest.raises(exc.DBAPIError, match="statement timeout"), deadline(0.0004):
             run(connection, "SELECT pg_sleep(10)")
     with engine.connect() as connection:

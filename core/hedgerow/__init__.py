@@ -1,11 +1,11 @@
 """One policy for waiting and trying again, which holds across a chain of services."""
 
-from hedgerow._config import load
-from hedgerow._context import check, deadline, detached, override, remaining
-from hedgerow._errors import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow._idempotency.release import release_key
+from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded
+from hedgerow._policy.files import load
+from hedgerow._policy.settings import Breaker, Budget, Hedge, Policy, Retry, Shedding
 from hedgerow._protect import protect
-from hedgerow._settings import Breaker, Budget, Hedge, Policy, Retry, Shedding
+from hedgerow._runtime.scope import check, deadline, detached, override, remaining
+from hedgerow._serving.idempotency.release import release_key
 
 __all__ = [
     "Breaker",

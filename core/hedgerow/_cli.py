@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hedgerow._a6 import A6Policy, A6Retry
-from hedgerow._check import Verdict, check_chain, duration
-from hedgerow._config import load
-from hedgerow._errors import ConfigError
-from hedgerow._patterns import Match
-from hedgerow._route import resolve_safety
-from hedgerow._settings import Policy, Retry
+from hedgerow._base.errors import ConfigError
+from hedgerow._calling.check import Verdict, check_chain, duration
+from hedgerow._calling.route import resolve_safety
+from hedgerow._policy.a6 import A6Policy, A6Retry
+from hedgerow._policy.files import load
+from hedgerow._policy.patterns import Match
+from hedgerow._policy.settings import Policy, Retry
 
 
 def main(argv: Sequence[str] | None = None) -> int:

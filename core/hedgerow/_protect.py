@@ -6,17 +6,19 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
-from hedgerow import _async_driver, _clock, _thread_driver
-from hedgerow._call import Call
-from hedgerow._client import Client, ClientOptions
-from hedgerow._clock import NEVER
-from hedgerow._context import Hop, Scope, current_scope, leave
-from hedgerow._engine import Attempt
-from hedgerow._errors import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow._outcome import LOCAL, OK, TIMEOUT, Outcome, give_up_behind
-from hedgerow._patterns import Policies, is_async, refuse_async_fallback
-from hedgerow._route import Route, resolve_safety
-from hedgerow._settings import Safety, check_choice
+from hedgerow._base import clock
+from hedgerow._base.clock import NEVER
+from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded
+from hedgerow._base.outcome import LOCAL, OK, TIMEOUT, Outcome, give_up_behind
+from hedgerow._base.validation import check_choice
+from hedgerow._calling import async_driver, thread_driver
+from hedgerow._calling.call import Call
+from hedgerow._calling.client import Client, ClientOptions
+from hedgerow._calling.engine import Attempt
+from hedgerow._calling.route import Route, resolve_safety
+from hedgerow._policy.patterns import Policies, is_async, refuse_async_fallback
+from hedgerow._policy.settings import Safety
+from hedgerow._runtime.scope import Hop, Scope, current_scope, leave
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -53,7 +55,7 @@ class _FunctionCall(Call):
 
     def __init__(self, protected: _Protected, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._scope = scope = current_scope.get()
-        deadline = min(scope.deadline(), _clock.now() + (protected.route.policy.timeout or NEVER))
+        deadline = min(scope.deadline(), clock.now() + (protected.route.policy.timeout or NEVER))
         super().__init__(protected.name, protected.route, protected.telemetry, scope, deadline)
         self._protected = protected
         self._invoke = functools.partial(protected.function, *args, **kwargs)
@@ -82,7 +84,7 @@ class _FunctionCall(Call):
 
     def expiry(self, attempt: Attempt) -> float:
         """A moment later, so that a call inside ends as a timeout and not as a cancellation."""
-        return attempt.expires + _clock.kept_back(attempt.expires - attempt.started) / 2
+        return attempt.expires + clock.kept_back(attempt.expires - attempt.started) / 2
 
     def timed_out(self, attempt: Attempt) -> Outcome:
         hop = self._hops.get(attempt.number)
@@ -102,7 +104,7 @@ class _FunctionCall(Call):
             behind = None
         # A vendor's SDK may wrap a failed response in an error of its own, with no cause.
         inner = behind or (hop.latest if hop else None)
-        if isinstance(error, DeadlineExceeded) and attempt.nearly_expired(_clock.now()):
+        if isinstance(error, DeadlineExceeded) and attempt.nearly_expired(clock.now()):
             self.engine.replayable &= not (inner and inner.write)
             return TIMEOUT
         if isinstance(error, ConfigError) or not isinstance(error, protected.on):
@@ -122,7 +124,7 @@ class _FunctionCall(Call):
         return Outcome("raised", wait=wait if wait is not None and 0 <= wait < math.inf else None)
 
 
-class _BlockingFunctionCall(_FunctionCall, _thread_driver.BlockingCall):
+class _BlockingFunctionCall(_FunctionCall, thread_driver.BlockingCall):
     def send(self, attempt: Attempt) -> Outcome:
         token = self._enter(attempt)
         try:
@@ -135,7 +137,7 @@ class _BlockingFunctionCall(_FunctionCall, _thread_driver.BlockingCall):
         return self._succeeded(attempt)
 
 
-class _AsyncFunctionCall(_FunctionCall, _async_driver.AsyncCall):
+class _AsyncFunctionCall(_FunctionCall, async_driver.AsyncCall):
     async def send(self, attempt: Attempt) -> Outcome:
         token = self._enter(attempt)
         try:
@@ -185,7 +187,7 @@ def protect(
 
             @functools.wraps(function)
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                return await _async_driver.run(_AsyncFunctionCall(protected, args, kwargs))
+                return await async_driver.run(_AsyncFunctionCall(protected, args, kwargs))
 
             return cast(Callable[Parameters, Result], awaiting)
 
@@ -193,7 +195,7 @@ def protect(
 
         @functools.wraps(function)
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            return _thread_driver.run(_BlockingFunctionCall(protected, args, kwargs))
+            return thread_driver.run(_BlockingFunctionCall(protected, args, kwargs))
 
         return blocking
 

@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from hedgerow import _clock
-from hedgerow._clock import NEVER, kept_back
-from hedgerow._context import current_scope
-from hedgerow._errors import ConfigError, DeadlineExceeded, blend, needs_extra
+from hedgerow._base import clock
+from hedgerow._base.clock import NEVER, kept_back
+from hedgerow._base.errors import ConfigError, DeadlineExceeded, blend, needs_extra
+from hedgerow._runtime.scope import current_scope
 
 with needs_extra("sqlalchemy"):
     from sqlalchemy import Connection, Dialect, Engine, event
@@ -221,9 +221,9 @@ def _on_execute(hook: str, cursor: Any, statement: str, *rest: Any) -> bool:
 
 def _choose(dialect: Dialect, session: _Session, timeout: _Timeout, deadline: float) -> str | None:
     """The setting that the next statement needs, if another is in force."""
-    if timeout.own is None and _clock.now() < deadline:
+    if timeout.own is None and clock.now() < deadline:
         timeout.own = session.show()
-    now = _clock.now()
+    now = clock.now()
     if timeout.own is None or now >= deadline:
         # SQLAlchemy would drop the connection on a TimeoutError, so `_on_error` makes it one later.
         raise dialect.loaded_dbapi.OperationalError(_TOO_LATE)
@@ -251,7 +251,7 @@ def _on_error(context: ExceptionContext) -> Exception | None:
         code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
         transaction = connection.get_transaction()
         timeout = None if transaction is None else _timeouts.get(transaction)
-        if code != _QUERY_CANCELED or timeout is None or _clock.now() < timeout.fires_at:
+        if code != _QUERY_CANCELED or timeout is None or clock.now() < timeout.fires_at:
             return None
     hidden = connection.engine.hide_parameters
     blended: Exception = _DeadlineError(context.statement, context.parameters, error, hidden)

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hedgerow import _call, _clock
-from hedgerow._call_telemetry import outcome_name
-from hedgerow._outcome import CANCELLED, StopReason
-from hedgerow._settings import check_number
-from hedgerow._shared import reset as _reset
+from hedgerow._base import clock as _clock
+from hedgerow._base.outcome import CANCELLED, StopReason
+from hedgerow._base.shared import reset as _reset
+from hedgerow._base.validation import check_number
+from hedgerow._calling.call import Call, observers
+from hedgerow._calling.spans import outcome_name
 
 __all__ = ["AttemptRecord", "VirtualClock", "record_attempts", "reset", "virtual_clock"]
 
@@ -70,14 +71,14 @@ def record_attempts() -> Iterator[list[AttemptRecord]]:
     """Collect the attempts of every call that ends while the block runs."""
     records: list[AttemptRecord] = []
 
-    def observe(call: _call.Call, reason: StopReason) -> None:
+    def observe(call: Call, reason: StopReason) -> None:
         for attempt in call.engine.attempts:
             outcome = attempt.outcome or CANCELLED
             which = (call.name, call.engine.route.target, attempt.number, attempt.kind)
             records.append(AttemptRecord(*which, outcome_name(outcome), outcome.status, reason))
 
-    _call.observers.append(observe)
+    observers.append(observe)
     try:
         yield records
     finally:
-        _call.observers.remove(observe)
+        observers.remove(observe)

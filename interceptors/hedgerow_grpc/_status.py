@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 from google.protobuf import duration_pb2, empty_pb2, message, unknown_fields
 
-from hedgerow import _wire
-from hedgerow._outcome import LOCAL, Outcome
+from hedgerow._base import wire
+from hedgerow._base.outcome import LOCAL, Outcome
 
 Pairs = Iterable[tuple[str, str | bytes]]
 
@@ -36,10 +36,10 @@ def outcome_of(error: Exception) -> Outcome:
     trailers = tuple(status.trailing_metadata() or ())
     headers = as_headers(trailers)
     wait, stop = _retry_info(trailers), False
-    if _wire.PUSHBACK in headers:
-        pushback = _wire.read_pushback(headers[_wire.PUSHBACK])
+    if wire.PUSHBACK in headers:
+        pushback = wire.read_pushback(headers[wire.PUSHBACK])
         wait, stop = (None, True) if pushback is None else (max(pushback, wait or 0.0), False)
-    unprocessed = _wire.says(headers, _wire.UNPROCESSED, "true")
+    unprocessed = wire.says(headers, wire.UNPROCESSED, "true")
     return Outcome("status", status.code().name, wait, stop, unprocessed)
 
 
@@ -65,4 +65,4 @@ def _retry_info(trailers: Pairs) -> float | None:
     except message.DecodeError:
         return None
     seconds = max((delay.seconds + delay.nanos / 1e9 for delay in delays), default=-1.0)
-    return min(seconds, _wire.LONGEST_HINT) if seconds >= 0 else None
+    return min(seconds, wire.LONGEST_HINT) if seconds >= 0 else None

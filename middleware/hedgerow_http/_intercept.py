@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import TypeVar, Unpack
 
-from hedgerow._client import ClientOptions
-from hedgerow._errors import ConfigError
-from hedgerow._patterns import Policies
+from hedgerow._base.errors import ConfigError
+from hedgerow._calling.client import ClientOptions
+from hedgerow._policy.patterns import Policies
 
 AnyClient = TypeVar("AnyClient")
 
@@ -29,17 +29,17 @@ def intercept_client(
         raise ConfigError("this client is already intercepted; a second layer would multiply its retries")
     for library in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
         if isinstance(client, library.Client | library.AsyncClient):
-            from hedgerow_http import _httpx
+            from hedgerow_http._httpx import transport
 
-            _httpx.intercept(library, client, policy, replicas, **options)
+            transport.intercept(library, client, policy, replicas, **options)
             break
     else:
         if "requests" not in sys.modules or not isinstance(client, sys.modules["requests"].Session):
             raise ConfigError(
                 f"client must be an httpx or httpx2 client, or a requests.Session, not {client!r}"
             )
-        from hedgerow_http import _requests
+        from hedgerow_http._requests import session
 
-        _requests.intercept(client, policy, replicas, **options)
+        session.intercept(client, policy, replicas, **options)
     setattr(client, _MARK, True)
     return client

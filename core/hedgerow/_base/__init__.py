@@ -1,0 +1,1 @@
+"""What every layer stands on: the clock, errors, outcomes and wire formats."""

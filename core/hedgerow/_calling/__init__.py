@@ -1,0 +1,1 @@
+"""An outgoing call: the engine that decides, and the drivers that act."""

@@ -1,0 +1,54 @@
+"""Policies from a file."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from hedgerow._base.errors import ConfigError
+from hedgerow._policy.files import service_config, toml
+from hedgerow._policy.settings import Policy
+
+LARGEST_FILE = 1_000_000
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Policy]:
+    """Read a mapping from pattern to `Policy`: Hedgerow's `.toml`, or a gRPC service config in `.json`.
+
+    Unusable contents raise `ConfigError`, and a file that cannot be opened raises `OSError`.
+    """
+    file = Path(path)
+    with file.open("rb") as stream:
+        data = stream.read(LARGEST_FILE + 1)
+    try:
+        return _read(file, data)
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def _read(file: Path, data: bytes) -> dict[str, Policy]:
+    if len(data) > LARGEST_FILE:
+        raise ConfigError("the file is over the limit of 1 MB")
+    kind = file.suffix[1:].upper()
+    if kind not in ("TOML", "JSON"):
+        raise ConfigError("the name must end in .toml, or in .json for a gRPC service config")
+    try:
+        if kind == "TOML":
+            return toml.policies(tomllib.loads(data.decode("utf-8-sig")))
+        return service_config.policies(json.loads(data, object_pairs_hook=_without_repeats), file)
+    except ConfigError:
+        raise
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"byte {error.start} is not valid text; save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"not valid {kind}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ConfigError(f"the key {key!r} appears twice in one object")
+        members[key] = value
+    return members

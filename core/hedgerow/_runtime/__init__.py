@@ -1,0 +1,1 @@
+"""The ambient deadline, and the timers and threads that enforce it."""

@@ -1,0 +1,66 @@
+"""Cancel the current asyncio task at an instant that may move."""
+
+import asyncio
+import types
+from collections.abc import Awaitable, Callable, Generator
+from types import TracebackType
+from typing import Any
+
+from hedgerow._base import clock
+from hedgerow._base.errors import DeadlineExceeded
+
+
+class Alarm:
+    """Like `asyncio.timeout`, but it asks `instant()` again before it rings, since deadlines can lapse."""
+
+    __slots__ = ("_instant", "_task", "_cancelling", "_timer", "rang")
+
+    def __init__(self, instant: Callable[[], float]) -> None:
+        self._instant = instant
+        self._timer: asyncio.TimerHandle | None = None
+        self.rang = False
+
+    def __enter__(self) -> "Alarm":
+        left = self._instant() - clock.now()
+        if left < clock.NEVER:
+            task = asyncio.current_task()
+            assert task is not None
+            self._task = task
+            self._cancelling = task.cancelling()
+            self._timer = task.get_loop().call_later(min(left, clock.LONGEST), self._check)
+        return self
+
+    def _check(self) -> None:
+        left = self._instant() - clock.now()
+        if left <= 0:
+            self.rang = True
+            self._task.cancel()
+        elif left < clock.NEVER:
+            self._timer = self._task.get_loop().call_later(min(left, clock.LONGEST), self._check)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+            if self.rang and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+                raise DeadlineExceeded("the deadline passed") from error
+
+
+@types.coroutine
+def within(instant: Callable[[], float], awaitable: Awaitable[Any]) -> Generator[Any, None, Any]:
+    """Await under an `Alarm` that is set only if it has to wait. Most chunks of a body are already there."""
+    steps = awaitable.__await__()
+    try:
+        waiting = steps.send(None)
+        with Alarm(instant):
+            while True:
+                try:
+                    yield waiting
+                except BaseException as error:
+                    waiting = steps.throw(error)
+                else:
+                    waiting = steps.send(None)
+    except StopIteration as done:
+        return done.value

@@ -1,0 +1,1 @@
+"""An incoming request, for every kind of server."""

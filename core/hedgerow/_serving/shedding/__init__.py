@@ -1,0 +1,1 @@
+"""Which requests an overloaded server refuses."""

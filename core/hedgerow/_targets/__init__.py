@@ -1,0 +1,1 @@
+"""What a process learns about each dependency, shared by all calls to it."""

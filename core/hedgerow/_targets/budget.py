@@ -1,0 +1,86 @@
+"""The accounts that retries and hedges are paid from. Each is shared by all calls to a target."""
+
+import math
+import threading
+
+from hedgerow._policy.a6 import Throttle
+from hedgerow._policy.settings import Budget
+from hedgerow._targets.window import Window
+
+
+class BudgetAccount:
+    def __init__(self, target: str, settings: Budget) -> None:
+        self.target = target
+        self._settings = settings
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._window = Window(self._settings.window)
+        self._uncounted = 0
+        self._counted_at = self._count_by = -math.inf
+
+    def succeeded(self, now: float) -> None:
+        # Every call comes through here, so most skip the lock. A race can miscount a few.
+        if now >= self._count_by:
+            with self._lock:
+                self._count(now)
+        self._uncounted += 1
+
+    def _count(self, now: float) -> None:
+        successes, self._uncounted = self._uncounted, 0
+        if successes:
+            self._window.add(self._counted_at, successes)
+        self._window.add(now)
+        self._counted_at, self._count_by = now, now + self._settings.window / 100
+
+    def failed(self) -> None:
+        """A failure only fails to earn."""
+
+    def withdraw(self, now: float, *, hedge: bool) -> bool:
+        with self._lock:
+            allowance = self._allowance(now)
+            # Hedges leave half for retries, which save calls and not only time.
+            if self._window.bad + 1 > (allowance / 2 if hedge else allowance):
+                return False
+            self._window.add(now, bad=1)
+            return True
+
+    def left(self, now: float) -> float:
+        with self._lock:
+            return max(self._allowance(now) - self._window.bad, 0)
+
+    def _allowance(self, now: float) -> float:
+        self._count(now)
+        return self._settings.ratio * self._window.surely_good() + self._settings.reserve
+
+
+class ThrottleAccount:
+    """gRFC A6's token counter, kept in thousandths so that sums are exact."""
+
+    def __init__(self, target: str, settings: Throttle) -> None:
+        self.target = target
+        self._full = round(settings.max_tokens * 1000)
+        self._earned = round(settings.token_ratio * 1000)
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._tokens = self._full
+
+    def succeeded(self, now: float) -> None:
+        with self._lock:
+            self._tokens = min(self._tokens + self._earned, self._full)
+
+    def failed(self) -> None:
+        with self._lock:
+            self._tokens = max(self._tokens - 1000, 0)
+
+    def withdraw(self, now: float, *, hedge: bool) -> bool:
+        return self._tokens > self._full / 2
+
+    def left(self, now: float) -> float:
+        return max(self._tokens - self._full / 2, 0) / 1000
+
+
+Account = BudgetAccount | ThrottleAccount

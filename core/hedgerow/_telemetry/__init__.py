@@ -1,0 +1,1 @@
+"""Where spans, metrics and log records go."""

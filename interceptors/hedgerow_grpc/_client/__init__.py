@@ -1,0 +1,1 @@
+"""Blocking channels, and what they share with asyncio's."""

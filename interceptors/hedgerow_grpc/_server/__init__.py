@@ -1,0 +1,1 @@
+"""Blocking servers, and what they share with asyncio's."""

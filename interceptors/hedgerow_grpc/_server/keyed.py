@@ -1,0 +1,245 @@
+"""One incoming RPC with an idempotency key, as both servers see it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import grpc
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.message import Message
+
+from hedgerow._base import wire
+from hedgerow._base.errors import ConfigError
+from hedgerow._base.outcome import GRPC_CODES
+from hedgerow._runtime.scope import remaining
+from hedgerow._serving.idempotency import answers
+from hedgerow._serving.idempotency.answers import Answer, Problem
+from hedgerow._serving.idempotency.gate import Gate, Visit
+from hedgerow._serving.idempotency.release import releasing
+from hedgerow._telemetry.log import logger
+from hedgerow_grpc._client.methods import declared_safety
+from hedgerow_grpc._server.served import behavior_of
+from hedgerow_grpc._status import Pairs
+
+# Ignoring the key would let a caller that trusts it run the stream twice.
+_STREAM = Problem(501, "UNIMPLEMENTED", "An idempotency key is honoured only on a unary method.")
+# What the blocking server's `time_remaining` gives when there is no deadline.
+_NO_DEADLINE = float(2**63)
+
+
+def keys_of(details: Any, handler: Any) -> list[str]:
+    """The keys that the call came with. Empty if it is to pass untouched."""
+    if handler is None:
+        return []
+    if getattr(behavior_of(handler), "__module__", "").startswith("hedgerow_grpc."):
+        raise ConfigError("IdempotencyInterceptor must be in the list once, and after ServerInterceptor")
+    keys = [value for key, value in details.invocation_metadata or () if key == wire.IDEMPOTENCY_KEY]
+    if not keys:
+        return []
+    declared = declared_safety(details.method.removeprefix("/"))
+    return [] if declared == "read" or (declared and _is_stream(handler)) else keys
+
+
+def _is_stream(handler: Any) -> bool:
+    return bool(handler.request_streaming or handler.response_streaming)
+
+
+class _Serialized(NamedTuple):
+    """A stored response that cannot be made into an object again."""
+
+    data: bytes
+
+
+class Reply(NamedTuple):
+    """An answer in grpcio's terms."""
+
+    code: grpc.StatusCode
+    details: str
+    trailers: Pairs
+    initial: Pairs = ()
+    response: Any = None
+
+
+def _stored(metadata: Pairs) -> answers.Pairs:
+    return [(key, value.decode("latin-1") if isinstance(value, bytes) else value) for key, value in metadata]
+
+
+def _restored(pairs: answers.Pairs) -> Pairs:
+    return tuple((key, value.encode("latin-1") if key.endswith("-bin") else value) for key, value in pairs)
+
+
+def _message_class(name: str) -> Any:
+    try:
+        return message_factory.GetMessageClass(descriptor_pool.Default().FindMessageTypeByName(name))
+    except KeyError:
+        return None
+
+
+class KeyedCall:
+    def __init__(self, gate: Gate, keys: list[str], details: Any, handler: Any) -> None:
+        self.target = ("grpc", details.method)
+        self.bodies: list[bytes] = []
+        self._gate = gate
+        self._keys = keys
+        self._handler = handler
+
+    def handler(self, behavior: Callable[..., Any]) -> Any:
+        if _is_stream(self._handler):
+            return grpc.stream_unary_rpc_method_handler(behavior)
+        return grpc.unary_unary_rpc_method_handler(behavior, self._deserialize, self._serialize)
+
+    def _deserialize(self, data: bytes) -> Any:
+        deserialize = self._handler.request_deserializer
+        request = deserialize(data) if deserialize else data
+        # Encodings differ in the order of a map's entries. Our own may differ across a change of schema.
+        self.bodies = [data]
+        if isinstance(request, Message):
+            self.bodies.append(request.SerializePartialToString(deterministic=True))
+        return request
+
+    def _serialize(self, response: Any) -> Any:
+        if isinstance(response, _Serialized):
+            return response.data
+        serialize = self._handler.response_serializer
+        return serialize(response) if serialize else response
+
+    def visit(self, context: Any) -> Visit | Problem:
+        if _is_stream(self._handler):
+            return _STREAM
+        if not self.bodies:
+            raise ConfigError("an interceptor before IdempotencyInterceptor dropped its request_deserializer")
+        if len(self.bodies[0]) > self._gate.max_body:
+            return self._gate.body_too_large
+        return self._gate.visit(self._keys, context)
+
+    def record(self, reply: Reply) -> Answer:
+        body, message_type, response = b"", "", reply.response
+        if reply.code is grpc.StatusCode.OK:
+            if isinstance(response, Message) and _message_class(response.DESCRIPTOR.full_name):
+                body, message_type = response.SerializeToString(), response.DESCRIPTOR.full_name
+            else:
+                body = self._serialize(response)
+        initial, trailers = _stored(reply.initial), _stored(reply.trailers)
+        return Answer(reply.code.name, body, initial, trailers, reply.details, message_type)
+
+    @staticmethod
+    def reply_for(verdict: Answer | Problem) -> Reply:
+        if isinstance(verdict, Problem):
+            advice = wire.grpc_advice(verdict.wait, verdict.stop)
+            if verdict.unprocessed:
+                advice.append((wire.UNPROCESSED, "true"))
+            return Reply(grpc.StatusCode[verdict.grpc_code], verdict.detail, tuple(advice))
+        # Interceptors further out expect a message, as they got the first time.
+        kind = _message_class(verdict.message_type)
+        return Reply(
+            grpc.StatusCode[str(verdict.status)],
+            verdict.details,
+            (*_restored(verdict.trailers), (wire.REPLAYED, "true")),
+            _restored(verdict.headers),
+            kind.FromString(verdict.body) if kind else _Serialized(verdict.body),
+        )
+
+
+class Recorder:
+    """Stands in for the servicer context. It holds the answer back, and hides that the caller has left."""
+
+    _no_deadline: float | None = _NO_DEADLINE
+
+    def __init__(self, context: Any, visit: Visit) -> None:
+        self._context = context
+        self._visit = visit
+        self._code: Any = None
+        self._details: str | bytes = ""
+        self._initial: Pairs = ()
+        self._trailers: Pairs = ()
+        self._aborted = False
+        self._callbacks: list[Callable[[], object]] | None = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def is_active(self) -> bool:
+        return self._callbacks is not None
+
+    def time_remaining(self) -> float | None:
+        left = remaining()
+        return self._no_deadline if left is None else left
+
+    def add_callback(self, callback: Callable[[], object]) -> bool:
+        if self._callbacks is not None:
+            self._callbacks.append(callback)
+        return self._callbacks is not None
+
+    def send_initial_metadata(self, initial_metadata: Pairs) -> Any:
+        self._initial = tuple(initial_metadata or ())
+
+    def set_trailing_metadata(self, trailing_metadata: Pairs) -> None:
+        self._trailers = tuple(trailing_metadata or ())
+
+    def trailing_metadata(self) -> Pairs:
+        return self._trailers
+
+    def set_code(self, code: grpc.StatusCode) -> None:
+        self._code = code
+
+    def code(self) -> Any:
+        return self._code
+
+    def set_details(self, details: str) -> None:
+        self._details = details
+
+    def details(self) -> str | bytes:
+        return self._details
+
+    def abort(self, code: grpc.StatusCode, details: str = "", trailing_metadata: Pairs = ()) -> NoReturn:
+        self._aborted = True
+        self._code = grpc.StatusCode.UNKNOWN if code is grpc.StatusCode.OK else code
+        self._details = details or self._details
+        self._trailers = tuple(trailing_metadata or self._trailers)
+        raise grpc.aio.AbortError("Locally aborted.")
+
+    def abort_with_status(self, status: Any) -> NoReturn:
+        self.abort(status.code, status.details, status.trailing_metadata)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the handler. An abort is an answer; any other error is left to the server."""
+        try:
+            with releasing(self._visit.release):
+                yield
+        except Exception:
+            if self._aborted:
+                return
+            self._context.set_trailing_metadata(self.reply(None).trailers)
+            if self._code is not None:
+                self._context.set_code(self._code)
+            if self._details:
+                self._context.set_details(self._details)
+            raise
+
+    def reply(self, response: Any) -> Reply:
+        code = self._code or grpc.StatusCode.OK
+        if isinstance(code, int):  # `grpc.aio` takes a number too
+            code = grpc.StatusCode[GRPC_CODES[code]]
+        # A refusal further down says nothing of what this handler has done.
+        unwanted, own = {wire.UNPROCESSED, wire.REPLAYED}, []
+        if self._visit.says_stop(code.name):
+            own = wire.grpc_advice(None, True)
+            unwanted.add(wire.PUSHBACK)
+        trailers = [(key, value) for key, value in self._trailers if key not in unwanted]
+        details = self._details.decode() if isinstance(self._details, bytes) else self._details
+        return Reply(code, details, (*trailers, *own), self._initial, response)
+
+    def close(self) -> None:
+        """For the handler, the RPC ends now."""
+        self._visit.end()
+        callbacks, self._callbacks = self._callbacks, None
+        for callback in callbacks or ():
+            try:
+                callback()
+            except Exception:
+                logger.exception("a callback of a keyed RPC failed")
+
+
+grpc.ServicerContext.register(Recorder)
+grpc.aio.ServicerContext.register(Recorder)

@@ -1,0 +1,155 @@
+"""Attempts on an asyncio channel."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from hedgerow._base.errors import blend
+from hedgerow._base.outcome import Outcome
+from hedgerow._calling.async_driver import AsyncCall
+from hedgerow._calling.engine import Attempt
+from hedgerow_grpc._client.call import GrpcCall, Stamped
+from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamingCall
+from hedgerow_grpc._status import SUCCESS
+
+_MASKED = "Internal error from Core"
+
+
+class _Metadata(grpc.aio.Metadata, Stamped):
+    def __init__(self, pairs: Any) -> None:
+        super().__init__(*pairs)
+
+
+class AsyncGrpcCall(GrpcCall, AsyncCall):
+    stamp = _Metadata
+
+    def status_as(
+        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any, without: str = ""
+    ) -> Exception:
+        initial = like.initial_metadata() if like else grpc.aio.Metadata()
+        trailers = like.trailing_metadata() or () if like else ()
+        trailing = grpc.aio.Metadata(*(pair for pair in trailers if pair[0] != without))
+        debug = like.debug_error_string() if like else ""
+        error: Exception = blend(grpc.aio.AioRpcError, kind)(code, initial, trailing, details, debug)
+        return error
+
+
+class UnaryCall(AsyncGrpcCall):
+    async def send(self, attempt: Attempt) -> Outcome:
+        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, self.request)
+        attempt.handle = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
+        try:
+            attempt.value = await rpc
+        except BaseException:
+            rpc.cancel()
+            raise
+        return SUCCESS
+
+
+async def status_of(rpc: Any) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(
+        await rpc.code(),
+        await rpc.initial_metadata(),
+        await rpc.trailing_metadata(),
+        await rpc.details(),
+        await rpc.debug_error_string(),
+    )
+
+
+class StreamCall(StreamingCall, AsyncGrpcCall):
+    def prepare(self) -> None:
+        super().prepare()
+        self.responses: AsyncIterator[Any] | None = None
+        self.headed: Attempt | None = None  # the latest attempt that got empty headers
+        self.written = 0  # messages that some attempt has sent
+        self.half_closed = False  # by some attempt
+        self.closed = False
+        self._changed = asyncio.Event()
+        self._first_statuses: dict[Any, grpc.aio.AioRpcError] = {}
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not (self.closed or condition()):
+            await self._changed.wait()
+
+    async def _messages(self, replay: Replay, cursor: Cursor) -> AsyncIterator[Any]:
+        """Ends early only once its attempt is over, as ending tells the server that the upload is whole."""
+        while replay.cursor is cursor and (message := replay.take(cursor)) is not END:
+            if message is None:
+                await self._changed.wait()
+            else:
+                yield message
+                self.written = max(self.written, cursor.position)
+                self.notify()
+        self.half_closed |= replay.cursor is cursor
+        self.notify()
+
+    async def send(self, attempt: Attempt) -> Outcome:
+        replay = self.replay
+        request = self._messages(replay, replay.begin()) if replay else self.request
+        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, request)
+        attempt.handle = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
+        self.notify()
+        try:
+            if replay is not None:
+                rpc.add_done_callback(lambda _: self._keep_first_status(rpc))
+            if self.endpoint.response_streaming:
+                self.responses = aiter(rpc)
+            if await rpc.initial_metadata():
+                attempt.value = HEADERS
+            else:
+                self.headed = attempt
+                self.notify()
+                attempt.value = await (rpc if self.responses is None else anext(self.responses, END))
+        except grpc.aio.AioRpcError as error:
+            if error.details() == _MASKED:
+                raise await self.unmasked(rpc) from None
+            raise
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and (lost := self.lost_status(rpc)):
+                raise lost from None
+            rpc.cancel()
+            raise
+        return SUCCESS
+
+    def lost_status(self, rpc: Any) -> Exception | None:
+        """When closing the request stream meets an ended call, grpcio cancels it, though nobody asked."""
+        task = asyncio.current_task()
+        if self.half_closed and rpc.cancelled() and task is not None and not task.cancelling():
+            return self.status_as(
+                None, grpc.StatusCode.INTERNAL, "The call ended, and its status was lost.", None
+            )
+        return None
+
+    def _keep_first_status(self, rpc: Any) -> None:
+        # By the next turn of the loop it may be gone. The call is done, so the coroutine does not suspend.
+        with contextlib.closing(status_of(rpc)) as reading:
+            try:
+                reading.send(None)
+            except StopIteration as read:
+                self._first_statuses[rpc] = read.value
+
+    async def unmasked(self, rpc: Any) -> grpc.aio.AioRpcError:
+        """When a write meets an ended call, grpcio sets an error of its own, before or after the real one."""
+        first = self._first_statuses.get(rpc)
+        if first is not None and first.details() != _MASKED:
+            return first
+        for _ in range(int(STATUS_LAG / 0.002)):
+            if await rpc.details() != _MASKED:
+                break
+            await asyncio.sleep(0.002)
+        return await status_of(rpc)
+
+    def retire(self) -> None:
+        super().retire()
+        self.notify()
+
+    async def discard(self, attempt: Attempt) -> None:
+        if attempt.handle is not None:
+            attempt.handle.cancel()
