@@ -102,6 +102,7 @@ class GiveUp(NamedTuple):
     stop: bool = False
     write: bool = False  # another call in its place might repeat an effect
     at: float = 0.0
+    status: Status | None = None  # of the last answer
 
 
 _MARK = "_hedgerow_give_up"

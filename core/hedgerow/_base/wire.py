@@ -5,6 +5,7 @@
 
 import calendar
 import email.utils
+import hashlib
 import math
 import re
 import time
@@ -14,7 +15,10 @@ Headers = Mapping[str, str]
 
 TIMEOUT = "x-request-timeout-ms"
 PREVIOUS_ATTEMPTS = "x-previous-attempts"
+GRACE = "x-request-grace-ms"
+REPEATABLE = "x-request-repeatable"
 UNPROCESSED = "x-request-unprocessed"
+REFUSED = "x-request-refused"
 PUSHBACK = "grpc-retry-pushback-ms"
 RETRY_AFTER = "retry-after"
 RETRY_AFTER_MS = "retry-after-ms"
@@ -68,6 +72,11 @@ def read_previous_attempts(headers: Headers) -> int:
 
 def says(headers: Headers, name: str, word: str) -> bool:
     return name in headers and word in map(str.strip, headers[name].lower().split(","))
+
+
+def request_digest(method: str, path: str) -> str:
+    """Names the request that a refusal is about. `path` is decoded, and has no query. gRPC uses POST."""
+    return hashlib.sha256(f"{method} {path}".encode(errors="replace")).hexdigest()[:16]
 
 
 def read_pushback(value: str) -> float | None:

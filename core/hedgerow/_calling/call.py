@@ -252,7 +252,9 @@ class Call(abc.ABC):
         stop = reason == "server_stop" or (reason in ("attempts", "budget") and wait is None)
         stop |= outcome is not None and outcome.stop
         write = engine.route.safety in _WRITES
-        give_up = GiveUp(reason, _trouble(reason, outcome), wait, stop, write, clock.now())
+        give_up = GiveUp(
+            reason, _trouble(reason, outcome), wait, stop, write, clock.now(), outcome and outcome.status
+        )
         mark(error or response, give_up)
         note = f"hedgerow: {self.name} {log.explain(reason, len(engine.attempts))}"
         if error is not None and note not in getattr(error, "__notes__", ()):  # an error may be raised again

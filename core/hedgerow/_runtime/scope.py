@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from hedgerow._base import clock
 from hedgerow._base.clock import NEVER
@@ -22,6 +22,30 @@ REPEAT_PERIOD = 10.0
 Changes = ChainMap[str, Any]
 
 
+# What is known of a call: that it only reads, that it writes, or neither.
+Effect = Literal["read", "write", "unknown"]
+# Which limit bounds a call.
+Source = Literal["caller", "server", "block", "policy", "call", "default"]
+
+
+class Allowance(NamedTuple):
+    """The time that one call may take, as instants."""
+
+    told: float  # what the callee is told
+    waited: float  # how long the caller waits, where a protocol lets that be longer; never before `told`
+    source: Source
+    grace_from: float = NEVER  # what is told past this instant is grace
+
+    def until(self, limit: float, source: Source) -> "Allowance":
+        """The same, under a limit that has no grace."""
+        if limit >= self.waited:
+            return self
+        return Allowance(min(self.told, limit), limit, source, self.grace_from)
+
+
+UNLIMITED = Allowance(NEVER, NEVER, "default")
+
+
 class Hop:
     """One handler's run. Every copy of the context holds this same object, so a lapse reaches them all."""
 
@@ -34,6 +58,21 @@ class Hop:
         self.latest: GiveUp | None = None  # None if the latest call succeeded
         self.rate_limited = False  # some call was
         self.detached_blocks: list[None] = []  # one entry for each that is open; threads may share it
+
+    def time_limit(self) -> float:
+        """The instant that `remaining()` and `check()` report."""
+        return self.deadline
+
+    def allowance(self, effect: Effect, started: float) -> Allowance:
+        """For a call that began at `started`. A running call asks again, since the answer may grow."""
+        return Allowance(self.deadline, self.deadline, "caller")
+
+    def sent(self, effect: Effect) -> None:
+        """An attempt of a call with this effect is leaving."""
+
+    def holds_a_request(self) -> bool:
+        """Whether a wait here keeps a server's request, and perhaps its thread, waiting too."""
+        return False
 
     def lapse(self) -> None:
         self.deadline = NEVER
@@ -60,7 +99,12 @@ class Scope:
 
     def deadline(self) -> float:
         hop = self.hop
-        return self.limit if hop is None or self.detached or self.limit < hop.deadline else hop.deadline
+        return self.limit if hop is None or self.detached else min(self.limit, hop.time_limit())
+
+    def allowance(self, effect: Effect, started: float) -> Allowance:
+        hop = self.hop
+        inherited = UNLIMITED if hop is None or self.detached else hop.allowance(effect, started)
+        return inherited.until(self.limit, "block")
 
 
 _EMPTY = Scope()
