@@ -253,7 +253,13 @@ class Call(abc.ABC):
         stop |= outcome is not None and outcome.stop
         write = engine.route.safety in _WRITES
         give_up = GiveUp(
-            reason, _trouble(reason, outcome), wait, stop, write, clock.now(), outcome and outcome.status
+            reason,
+            _trouble(reason, outcome),
+            wait,
+            stop,
+            write,
+            clock.now(),
+            outcome.status if outcome else None,
         )
         mark(error or response, give_up)
         note = f"hedgerow: {self.name} {log.explain(reason, len(engine.attempts))}"

@@ -145,12 +145,14 @@ class Request(Hop):
         limiter = self._server.limiter
         if limiter is not None and not self.expired():
             repeat = self.previous_attempts > 0
-            self._permit = limiter.admit(clock.now(), route, repeat=repeat, pooled=pooled)
+            self._permit = limiter.admit(
+                clock.now(), route, repeat=repeat, pooled=pooled, deadline=self.deadline
+            )
             self.shed = self.refused = self._permit is None
 
     async def admit_on_loop(self, route: str | None, *, pooled: bool = False) -> None:
         assert self._server.limiter is not None
-        verdict = self._server.limiter.hold(repeat=self.previous_attempts > 0)
+        verdict = self._server.limiter.hold(repeat=self.previous_attempts > 0, deadline=self.deadline)
         if verdict is None or await verdict:
             self.admit(route, pooled=pooled)
         else:
@@ -158,7 +160,7 @@ class Request(Hop):
 
     def refusal(self) -> GiveUp | None:
         """Why the handler must not run, if so. Ask when it is about to."""
-        if self._permit is not None and not self._permit.start(clock.now()):
+        if self._permit is not None and not self._permit.start(clock.now(), self.deadline):
             self.shed = self.refused = True
         if self.shed:
             assert self._server.limiter is not None

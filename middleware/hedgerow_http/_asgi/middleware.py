@@ -1,6 +1,5 @@
 """The ASGI middleware."""
 
-import re
 import sys
 from collections.abc import Collection
 from typing import Unpack
@@ -15,13 +14,6 @@ from hedgerow_http._methods import DECLARED_SAFETY
 HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
 
 RESPONDER = "hedgerow.responder"
-_DIGIT = re.compile("[0-9]")
-
-
-def _likely_route(scope: Scope) -> str:
-    """Routing is yet to come. A segment with a digit in it is taken for a parameter."""
-    segments = scope["path"].split("/", 8)[:8]
-    return "/".join([scope["method"], *("*" if _DIGIT.search(part) else part for part in segments)])
 
 
 def _remember_django_error(**signal: object) -> None:
@@ -71,7 +63,7 @@ class HedgerowMiddleware:
             safe = DECLARED_SAFETY.get(scope["method"]) == "read"
             responder = Responder(self._server, scope, receive, send, cancellable=safe or self._cancel_writes)
             if self._server.limiter is not None and not self._is_health_check(scope):
-                await responder.request.admit_on_loop(_likely_route(scope))
+                await responder.request.admit_on_loop(f"{scope['method']} {scope['path']}")
             scope[RESPONDER] = responder
             try:
                 await responder.run(self.app)

@@ -6,12 +6,22 @@ in its thread pool (`PoolQueue`), or inside its handlers (`Lanes`). A request mu
 
 import asyncio
 import random
+import re
 import threading
 
 from hedgerow._base import clock
 from hedgerow._policy.settings import Shedding
 from hedgerow._serving.shedding.backlogs import Door, LoopQueue, PoolQueue
 from hedgerow._serving.shedding.lanes import Lanes
+
+_DIGIT = re.compile("[0-9]")
+
+
+def _likely_route(route: str) -> str:
+    """Routing is yet to come. A path segment with a digit in it is taken for a parameter."""
+    if " " not in route:
+        return route
+    return "/".join("*" if _DIGIT.search(part) else part for part in route.split("/", 8)[:8])
 
 
 class Permit:
@@ -30,7 +40,7 @@ class Permit:
         self.running = False
         places.add(id(self))
 
-    def start(self, now: float) -> bool:
+    def start(self, now: float, deadline: float = clock.NEVER) -> bool:
         """Its handler is about to run. False if it is to be refused after all."""
         self.running = True
         if self._ticket:
@@ -66,7 +76,7 @@ class Limiter:
         self.pool = PoolQueue()
         self._loops = threading.local()
 
-    def hold(self, *, repeat: bool) -> asyncio.Future[bool] | None:
+    def hold(self, *, repeat: bool, deadline: float = clock.NEVER) -> asyncio.Future[bool] | None:
         """On an event loop this comes before `admit`. A future says whether the request may go on to it."""
         if self._fixed is not None:
             return None
@@ -76,13 +86,21 @@ class Limiter:
             queue = self._loops.queue = LoopQueue(loop, lambda: clock.now())
         return queue.arrive(repeat)
 
-    def admit(self, now: float, route: str | None, *, repeat: bool, pooled: bool = False) -> Permit | None:
+    def admit(
+        self,
+        now: float,
+        route: str | None,
+        *,
+        repeat: bool,
+        pooled: bool = False,
+        deadline: float = clock.NEVER,
+    ) -> Permit | None:
         """`route` is None for a stream, whose length says nothing. `pooled` ones wait for a thread."""
         with self.lock:
             if self._fixed is not None:
                 fits = self._door.fits(len(self.places), self._fixed, now, repeat)
                 return Permit(self, self.places, now) if fits else None
-            key = None if route is None else hash(route)  # a path may be long
+            key = None if route is None else hash(_likely_route(route))  # a path may be long
             lane = None if key is None else self.lanes.of(key, now)
             if (pooled and not self.pool.has_room(now, repeat)) or (lane and not lane.has_room(now, repeat)):
                 return None
