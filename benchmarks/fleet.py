@@ -125,7 +125,7 @@ class Fleet:
         request = Request(self.server, headers)
 
         def answer(outcome):
-            wait, stop = request.advice(503, None)
+            wait, stop = request._advice(503, None)
             reply(OK if outcome is OK else Outcome("status", 503, wait, stop))
 
         self.call(layer, request, answer)

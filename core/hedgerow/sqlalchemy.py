@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from hedgerow._base import clock
 from hedgerow._base.clock import NEVER, kept_back
 from hedgerow._base.errors import ConfigError, DeadlineExceeded, blend, needs_extra
-from hedgerow._runtime.scope import current_scope
+from hedgerow._runtime.scope import Effect, current_scope
 
 with needs_extra("sqlalchemy"):
     from sqlalchemy import Connection, Dialect, Engine, event
@@ -46,6 +46,8 @@ _ENDINGS = ("rollback", "abort", "commit", "end")
 # Our setting is lifted before these. A rollback to a savepoint then always finds the user's own.
 _BOUNDARIES = ("savepoint", "begin", "start", "discard")
 _QUERIES = ("select", "insert", "update", "delete", "merge", "with", "values", "table")
+# Outside a transaction, any other statement has committed by the time that it returns.
+_COMMIT_NOTHING = ("select", "values", "table", "show", "set", "reset", "rollback", "abort")
 
 _DeadlineError = blend(OperationalError, DeadlineExceeded)
 
@@ -55,6 +57,9 @@ def intercept_engine(engine: _AnyEngine) -> _AnyEngine:
 
     A statement that runs out of time raises an error that is both a `DeadlineExceeded` and SQLAlchemy's
     `OperationalError`. Engines made by `execution_options()` share this with their origin.
+
+    Args:
+        engine: An `Engine` or `AsyncEngine` for PostgreSQL, through psycopg, psycopg2 or asyncpg.
     """
     if not isinstance(engine, Engine | AsyncEngine):
         # Not its repr, as a URL given by mistake holds a password.
@@ -70,6 +75,10 @@ def intercept_engine(engine: _AnyEngine) -> _AnyEngine:
     for hook in ("do_execute", "do_execute_no_params", "do_executemany"):
         event.listen(dialect, hook, functools.partial(_on_execute, hook))
     event.listen(dialect, "handle_error", _on_error, retval=True)
+    blocking = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+    event.listen(blocking, "commit", _on_commit)
+    event.listen(blocking, "commit_twophase", _on_commit)
+    event.listen(blocking, "after_cursor_execute", _after_execute)
     return engine
 
 
@@ -84,6 +93,8 @@ class _Timeout:
 
 _intercepted: weakref.WeakSet[object] = weakref.WeakSet()
 _timeouts: weakref.WeakKeyDictionary[object, _Timeout] = weakref.WeakKeyDictionary()
+# The connections that have run a handler's statement since they left the pool.
+_in_use: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 class _Session:
@@ -177,21 +188,49 @@ def _sets_timeout(word: str, statement: str, parameters: object) -> bool:
     return bool(_SETS_TIMEOUT.search(code))
 
 
+def _first_word(statement: str) -> re.Match[str]:
+    first = _FIRST_WORD.match(statement)
+    assert first is not None
+    return first
+
+
+def _on_commit(*event_arguments: object) -> None:
+    if (hop := current_scope.get().hop) is not None:
+        hop.sent("write")
+
+
+def _after_execute(connection: Connection, cursor: object, statement: str, *rest: object) -> None:
+    if current_scope.get().hop is None or connection.get_transaction() is None:
+        return
+    if not _Session(connection).in_transaction() and _first_word(statement)[1].lower() not in _COMMIT_NOTHING:
+        _on_commit()
+
+
+def _deadline_of_statement(connection: Connection) -> float:
+    scope, now = current_scope.get(), clock.now()
+    effect: Effect = "statement" if connection in _in_use else "first_statement"
+    deadline = scope.allowance(effect, now).waited
+    if scope.hop is not None and now < deadline:
+        _in_use.add(connection)
+        scope.hop.sent(effect)
+    return deadline
+
+
 def _on_execute(hook: str, cursor: Any, statement: str, *rest: Any) -> bool:
     """`rest` is the parameters, if any, and the execution context. True says that the statement has run."""
     connection: Connection = rest[-1].root_connection
     transaction = connection.get_transaction()
-    deadline = current_scope.get().deadline()
-    # With no transaction, SQLAlchemy is setting the connection up.
-    if transaction is None or (deadline == NEVER and transaction not in _timeouts):
+    if transaction is None:  # SQLAlchemy is setting the connection up
+        return False
+    deadline = _deadline_of_statement(connection)
+    if deadline == NEVER and transaction not in _timeouts:
         return False
     session = _Session(connection)
     timeout = _timeouts.get(transaction)
     if timeout is None or not session.in_transaction():
         timeout = _timeouts[transaction] = _Timeout()
 
-    first = _FIRST_WORD.match(statement)
-    assert first is not None
+    first = _first_word(statement)
     word, text = first[1].lower(), statement[first.start(1) :].lower()
     if word == "release":
         return False
@@ -253,6 +292,8 @@ def _on_error(context: ExceptionContext) -> Exception | None:
         timeout = None if transaction is None else _timeouts.get(transaction)
         if code != _QUERY_CANCELED or timeout is None or clock.now() < timeout.fires_at:
             return None
+    if (hop := current_scope.get().hop) is not None:
+        hop.deadline_raised()
     hidden = connection.engine.hide_parameters
     blended: Exception = _DeadlineError(context.statement, context.parameters, error, hidden)
     return blended

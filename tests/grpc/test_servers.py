@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 import hedgerow
-from hedgerow._serving.request import Request, Server
+from hedgerow.adapter import Request, Server
 from hedgerow_grpc.aio._server.interceptor import _Handling
 from tests.support import eventually
 from tests.support.servers import grpc_serving

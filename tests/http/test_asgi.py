@@ -109,8 +109,11 @@ async def raw_connection(client, sent):
         yield reader, writer
 
 
-def head(method, length=0):
-    return f"{method} / HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: {length}\r\n\r\n".encode()
+def head(method, length=0, more=""):
+    return f"{method} / HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: {length}\r\n{more}\r\n".encode()
+
+
+STATED = "x-request-timeout-ms: 60000\r\n"
 
 
 class Sleeper:
@@ -132,8 +135,8 @@ class Sleeper:
         return self.state
 
 
-async def leave_midway(client, method, sleeper):
-    async with raw_connection(client, head(method)):
+async def leave_midway(client, method, sleeper, more=STATED):
+    async with raw_connection(client, head(method, more=more)):
         await eventually(lambda: sleeper.state != "new")
 
 
@@ -193,17 +196,16 @@ async def test_a_def_route_runs_out_of_time_when_its_client_leaves(serve):
             threading.Event().wait(0.01)
 
     async with serve(handler) as client:
-        async with raw_connection(client, head("GET")):
+        async with raw_connection(client, head("GET", more=STATED)):
             await eventually(lambda: seen)
         await eventually(lambda: 0 in seen, PATIENCE)
 
 
-@starlettes  # Django itself cancels any async view whose client leaves
-@pytest.mark.parametrize("method", ["POST", "PUT"])
-async def test_a_write_runs_on_when_its_client_leaves(serve, method):
+async def test_a_write_runs_on_when_its_client_leaves(serve):
+    """Left to itself, Django cancels the view."""
     sleeper = Sleeper(2 * LIMIT)
     async with serve(sleeper.handle) as client:
-        await leave_midway(client, method, sleeper)
+        await leave_midway(client, "POST", sleeper)
         assert await sleeper.fate() == "finished"
 
 
@@ -347,7 +349,7 @@ async def test_the_body_comes_once_and_then_the_real_disconnect(host, method):
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
-async def test_uncaught_give_ups_become_503_and_504(serve, below, witness, method):
+async def test_uncaught_give_ups_become_answers(serve, below, witness, method):
     witness.script(HANG, then=DOWN)
     dependency = below()
 
@@ -357,7 +359,8 @@ async def test_uncaught_give_ups_become_503_and_504(serve, below, witness, metho
     async with serve(handler) as client:
         late = await client.request(method, "/", headers={"x-request-timeout-ms": "300"})
         down = await client.request(method, "/")
-    assert (late.status_code, down.status_code, down.headers["x-should-retry"]) == (504, 503, "false")
+    assert (late.status_code, down.status_code) == (504, 503 if method == "GET" else 500)
+    assert ("x-should-retry" in late.headers, down.headers["x-should-retry"]) == (method == "POST", "false")
 
 
 async def test_any_other_error_stays_the_frameworks(serve, framework, errors):

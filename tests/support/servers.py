@@ -104,10 +104,12 @@ async def _grpc(kind, work, options):
         return b""
 
     handler = grpc.unary_unary_rpc_method_handler(awaiting if kind == "grpc-aio" else blocking)
-    async with grpc_serving(kind, {"Work": handler}, **options) as channel:
+    options = {"safety": {"test.Test/Work": "read"}, **options}
+    async with grpc_serving(kind, {"Work": handler, "Change": handler}, **options) as channel:
 
-        async def ask(headers=()):
-            call = channel.unary_unary("/test.Test/Work")(b"", metadata=list(headers))
+        async def ask(headers=(), method="GET"):
+            name = "Work" if method == "GET" else "Change"
+            call = channel.unary_unary(f"/test.Test/{name}")(b"", metadata=list(headers))
             return Seen(_ANSWER_OF[(await call.code()).name], dict(tuple(await call.trailing_metadata())))
 
         yield ask

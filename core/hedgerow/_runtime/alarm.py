@@ -27,7 +27,7 @@ class Alarm:
             assert task is not None
             self._task = task
             self._cancelling = task.cancelling()
-            self._timer = task.get_loop().call_later(min(left, clock.LONGEST), self._check)
+            self._timer = asyncio.get_running_loop().call_later(min(left, clock.LONGEST), self._check)
         return self
 
     def _check(self) -> None:
@@ -36,7 +36,7 @@ class Alarm:
             self.rang = True
             self._task.cancel()
         elif left < clock.NEVER:
-            self._timer = self._task.get_loop().call_later(min(left, clock.LONGEST), self._check)
+            self._timer = asyncio.get_running_loop().call_later(min(left, clock.LONGEST), self._check)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

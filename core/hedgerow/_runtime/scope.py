@@ -22,8 +22,9 @@ REPEAT_PERIOD = 10.0
 Changes = ChainMap[str, Any]
 
 
-# What is known of a call: that it only reads, that it writes, or neither.
-Effect = Literal["read", "write", "unknown"]
+# What is known of a call: that it only reads, that it writes, or neither. SQL has rules of its own, which
+# depend on whether the statement is the first on its connection.
+Effect = Literal["read", "write", "unknown", "statement", "first_statement"]
 # Which limit bounds a call.
 Source = Literal["caller", "server", "block", "policy", "call", "default"]
 
@@ -49,7 +50,10 @@ UNLIMITED = Allowance(NEVER, NEVER, "default")
 class Hop:
     """One handler's run. Every copy of the context holds this same object, so a lapse reaches them all."""
 
-    __slots__ = ("deadline", "previous_attempts", "repeat_until", "latest", "rate_limited", "detached_blocks")
+    __slots__ = (
+        *("deadline", "previous_attempts", "repeat_until", "latest", "rate_limited", "detached_blocks"),
+        "possible_writes",
+    )
 
     def __init__(self, deadline: float, previous_attempts: int, now: float) -> None:
         self.deadline = deadline
@@ -58,6 +62,7 @@ class Hop:
         self.latest: GiveUp | None = None  # None if the latest call succeeded
         self.rate_limited = False  # some call was
         self.detached_blocks: list[None] = []  # one entry for each that is open; threads may share it
+        self.possible_writes = 0  # commits, and attempts of calls that are not known reads
 
     def time_limit(self) -> float:
         """The instant that `remaining()` and `check()` report."""
@@ -68,7 +73,12 @@ class Hop:
         return Allowance(self.deadline, self.deadline, "caller")
 
     def sent(self, effect: Effect) -> None:
-        """An attempt of a call with this effect is leaving."""
+        """An attempt of a call with this effect is leaving. A commit counts as a write."""
+        if effect in ("write", "unknown"):
+            self.possible_writes += 1
+
+    def deadline_raised(self) -> None:
+        """`check()` or a statement has raised a deadline error. Calls say so in `latest`."""
 
     def holds_a_request(self) -> bool:
         """Whether a wait here keeps a server's request, and perhaps its thread, waiting too."""
@@ -118,7 +128,10 @@ def leave(token: Token[Scope]) -> None:
 
 
 def remaining() -> float | None:
-    """The seconds left of the ambient deadline, never below zero, or None if there is none."""
+    """The seconds left of the ambient deadline, never below zero, or None if there is none.
+
+    In a handler this is the caller's time, without the grace.
+    """
     instant = current_scope.get().deadline()
     return None if instant == NEVER else max(instant - clock.now(), 0.0)
 
@@ -126,6 +139,8 @@ def remaining() -> float | None:
 def check() -> None:
     """Raise `DeadlineExceeded` if the ambient deadline has passed."""
     if remaining() == 0:
+        if (hop := current_scope.get().hop) is not None:
+            hop.deadline_raised()
         raise DeadlineExceeded("the deadline has passed")
 
 
@@ -133,7 +148,10 @@ class deadline:
     """Give a block at most `seconds` from when it is entered. None adds no limit.
 
     Blocks nest, and only shrink. `with` limits the calls made inside; `async with` also cancels the
-    block, and raises `DeadlineExceeded`.
+    block, and raises `DeadlineExceeded`. The block's own limit has no grace.
+
+    Args:
+        seconds: The most that the block may take, or None.
     """
 
     def __init__(self, seconds: float | None) -> None:
@@ -158,8 +176,9 @@ class deadline:
         self.__enter__()
         scope = current_scope.get()
         # A moment later, so that a call in the block ends as a timeout, and can serve its fallback.
-        grace = clock.kept_back(max(scope.deadline() - clock.now(), 0)) / 2
-        self._alarm = Alarm(lambda: scope.deadline() + grace)
+        margin = clock.kept_back(max(scope.deadline() - clock.now(), 0)) / 2
+        # The block may hold a write, which the caller's deadline must not cut while it has the grace.
+        self._alarm = Alarm(lambda: scope.allowance("write", clock.now()).waited + margin)
         self._alarm.__enter__()
 
     async def __aexit__(
@@ -188,7 +207,11 @@ def detached() -> Iterator[None]:
 
 @contextlib.contextmanager
 def override(**settings: Any) -> Iterator[None]:
-    """Replace the named `Policy` settings for the gRPC and HTTP calls that start inside the block."""
+    """Replace the named `Policy` settings for the gRPC and HTTP calls that start inside the block.
+
+    Args:
+        settings: Any of `Policy`'s keywords. Those that are not named stay as the client's policy has them.
+    """
     if unknown := settings.keys() - Policy.__dataclass_fields__.keys():
         raise ConfigError(f"override: Policy has no setting {min(unknown)!r}")
     Policy(**settings)

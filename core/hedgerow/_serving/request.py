@@ -1,258 +1,279 @@
-"""The state and the decisions of one incoming request, for every kind of server."""
+"""One incoming request, from its arrival to its end, for every kind of server."""
 
-import asyncio
-from typing import Any, TypedDict
+from collections.abc import Callable, Sequence
+from contextvars import Token
+from typing import TypeVar
 
-from opentelemetry import context, propagate, trace
-from opentelemetry.metrics import MeterProvider
+from opentelemetry import context
 
 from hedgerow._base import clock, wire
-from hedgerow._base.clock import NEVER, kept_back
-from hedgerow._base.errors import DeadlineExceeded
-from hedgerow._base.outcome import GiveUp, Status, Trouble, give_up_behind, marked
-from hedgerow._base.shared import shared
-from hedgerow._base.validation import check_flag, check_kind, check_limit
-from hedgerow._policy.settings import Shedding
-from hedgerow._runtime.scope import Hop, Scope, current_scope, leave
-from hedgerow._serving.shedding.limiter import Limiter, Permit
-from hedgerow._telemetry.providers import Protocol, Telemetry, end_span, result_attributes, type_name
+from hedgerow._base.clock import NEVER
+from hedgerow._base.errors import ConfigError
+from hedgerow._base.outcome import OUT_OF_TIME, RATE_LIMITED, Status, give_up_behind
+from hedgerow._policy.settings import Safety
+from hedgerow._runtime.scope import Scope, current_scope, leave
+from hedgerow._serving import answers, spans
+from hedgerow._serving.answers import ErrorAnswer
+from hedgerow._serving.deadlines import HandlerTime, Phase
+from hedgerow._serving.headers import read_grace, read_timeouts
+from hedgerow._serving.idempotency.release import current_release
+from hedgerow._serving.server import Server
+from hedgerow._serving.shedding.limiter import Permit
 
-_SERVER = trace.SpanKind.SERVER
-_GRPC_SERVER_ERRORS = {
-    "UNKNOWN",
-    "DEADLINE_EXCEEDED",
-    "UNIMPLEMENTED",
-    "INTERNAL",
-    "UNAVAILABLE",
-    "DATA_LOSS",
-}
-# Answers that blame the caller. No call that the handler made explains them.
-_CALLERS_FAULT: set[Status] = {
-    *(status for status in range(400, 500) if status not in (408, 424, 429)),
-    *("INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "FAILED_PRECONDITION"),
-    *("OUT_OF_RANGE", "UNIMPLEMENTED", "UNAUTHENTICATED", "ABORTED"),
-}
+Value = TypeVar("Value", bound=str | bytes)
 
 
-class ServerOptions(TypedDict, total=False):
-    timeout: float | None
-    shedding: Shedding | None
-    trust_headers: bool
-    tracer_provider: trace.TracerProvider | None
-    meter_provider: MeterProvider | None
+class Request(HandlerTime):
+    """Decides everything about one request. An adapter takes it through these steps, in this order.
 
+    1. `admit` or `admit_on_loop` takes a place under the server's limit.
+    2. `begin` makes it the ambient request. If there is then a `refusal`, that is the answer.
+    3. The handler runs. Its own answer goes through `answer_headers`, an error through `answer_for`, and at
+       the cutoff `answer_late` stands in for it. `responding` comes just before the first of them is sent.
+    4. `record` ends the span. `end` says that the handler is over, and `leave` undoes `begin`.
 
-class Server:
-    """What one server entry point shares between its requests."""
-
-    def __init__(
-        self,
-        protocol: Protocol,
-        *,
-        timeout: float | None = None,
-        shedding: Shedding | None = None,
-        trust_headers: bool = True,
-        tracer_provider: trace.TracerProvider | None = None,
-        meter_provider: MeterProvider | None = None,
-    ) -> None:
-        check_limit("timeout", timeout)
-        check_kind("shedding", shedding, Shedding)
-        check_flag("trust_headers", trust_headers)
-        self.protocol = protocol
-        self.timeout = timeout or NEVER
-        self.limiter = shared(Limiter, shedding, scope=object()) if shedding else None
-        self.trust_headers = trust_headers
-        self.telemetry = Telemetry(tracer_provider, meter_provider)
-
-
-def uncaught(error: BaseException) -> Trouble | None:
-    """What to answer in place of an error that left the handler. None leaves it to the framework."""
-    if isinstance(error, BaseExceptionGroup):
-        troubles = [uncaught(member) for member in error.exceptions]
-        return None if None in troubles else troubles[0]
-    if isinstance(error, DeadlineExceeded):
-        return "deadline"
-    give_up = marked(error)
-    return give_up.trouble if give_up else None
-
-
-class Request(Hop):
-    """`deadline` is what the handler sees. `cutoff`, a little later, is when it may be cancelled.
-
-    The time between them lets the handler turn a call that ran out of time into an answer.
+    Args:
+        server: The server that it came to.
+        headers: What `read_headers` gives.
+        method: The HTTP method. gRPC uses POST.
+        path: The decoded path without its query, or "/pkg.Service/Method".
+        prefix: The start of `path` that the application is served under, and `safety` patterns leave out.
+        declared: What the method says of its own safety, or None if nothing is known.
+        stream: Whether this is a gRPC stream. The server's and Envoy's timeouts do not apply to one.
+        has_body: Whether a body is still to come. If so, call `body_ended` when it has.
     """
 
     __slots__ = (
-        *("cutoff", "shed", "refused", "lifted", "replayed", "error", "_adopted"),
-        *(
-            "_server",
-            "_headers",
-            "_arrived",
-            "_own_timeout",
-            "_permit",
-            "_span",
-            "_attributes",
-            "_tokens",
-        ),
+        *("refusal", "refused", "replayed", "error", "_shed", "_repeatable", "_headers", "_method", "_path"),
+        *("_arrived", "_proxy_timeout", "_name", "_permit", "_telemetry", "_scope_token", "_trace_token"),
     )
 
-    def __init__(self, server: Server, headers: wire.Headers, *, stream: bool = False) -> None:
+    def __init__(
+        self,
+        server: Server,
+        headers: wire.Headers,
+        *,
+        method: str = "POST",
+        path: str = "/",
+        prefix: str = "",
+        declared: Safety | None = None,
+        stream: bool = False,
+        has_body: bool = False,
+    ) -> None:
         self._arrived = now = clock.now()
-        trusted = server.trust_headers
-        super().__init__(NEVER, wire.read_previous_attempts(headers) if trusted else 0, now)
-        self.cutoff = NEVER
-        self.shed = False
-        self.refused = False  # the answer is Hedgerow's own, and no handler ran
-        self.lifted = False
+        trusted = headers if server.trust_headers else {}
+        safety = server.configured_safety(method, path.removeprefix(prefix)) or declared
+        super().__init__(server, safety, wire.read_previous_attempts(trusted), now, stream=stream)
+        self.refusal: ErrorAnswer | None = None
+        self.refused = False  # the answer may say that nothing was done, since no handler ran
         self.replayed = False
         self.error: BaseException | None = None  # one that the framework caught before we could see it
-        self._server = server
+        self._shed = False
+        self._repeatable = safety in ("read", "idempotent") or wire.says(trusted, wire.REPEATABLE, "true")
         self._headers = headers
-        self._own_timeout = NEVER if stream else server.timeout
+        self._method = self._name = method
+        self._path = path
         self._permit: Permit | None = None
-        self._span: trace.Span | None = None
-        self._adopted: trace.Span | None = None
-        self._attributes: dict[str, Any] | None = None
-        self._tokens: tuple[Any, Any] | None = None
-        self.shorten(min(self._own_timeout, wire.read_timeout(headers) if trusted else NEVER), now)
+        self._telemetry: spans.RequestTelemetry | None = None
+        self._scope_token: Token[Scope] | None = None
+        self._trace_token: Token[context.Context] | None = None
+        self._grace_spent = read_grace(trusted)
+        stated, proxys = read_timeouts(trusted)
+        self._caller_stated = stated < NEVER
+        self._proxy_timeout = proxys if has_body else NEVER
+        self._limit("caller", stated if has_body or stream else min(stated, proxys), now)
 
-    def shorten(self, seconds: float, now: float) -> None:
-        if now + seconds < self.cutoff:
-            margin = kept_back(seconds)
-            self.deadline = min(self.deadline, now + seconds - margin)
-            self.cutoff = min(self.cutoff, now + seconds - margin / 2)
+    @property
+    def awaits_body(self) -> bool:
+        """Whether `body_ended` would change anything."""
+        return self._proxy_timeout < NEVER
 
-    def lapse(self) -> None:
-        super().lapse()
-        self.cutoff = NEVER
+    def body_ended(self) -> None:
+        """Envoy starts its timeout only now, so an upload may take longer than that."""
+        seconds, self._proxy_timeout, now = self._proxy_timeout, NEVER, clock.now()
+        before = self.deadline
+        self._limit("caller", seconds, now)
+        if self._telemetry is not None and self.deadline < before:
+            self._telemetry.limited(self.deadline, self.source, now)
 
-    def lift(self) -> None:
-        """The handler must reach its end: only the server's own timeout limits its calls from now on."""
-        self.lifted = True
-        self.deadline = self._arrived + self._own_timeout
-        self.cutoff = NEVER
-
-    async def detached_work(self) -> None:
-        """Wait until no `detached()` block of the handler is open. Threads may close them, so this polls."""
-        while self.detached_blocks:
-            await asyncio.sleep(0.005)
-
-    def expired(self) -> bool:
-        return self.deadline <= clock.now()
-
-    def admit(self, route: str | None, *, pooled: bool = False) -> None:
-        """Take a place, or set `shed`. A request that is out of time is refused anyway, and needs none."""
+    def admit(self, *, pooled: bool = False) -> None:
+        """Take a place, or be refused. `pooled` says that the handler will wait for a thread."""
         limiter = self._server.limiter
-        if limiter is not None and not self.expired():
-            repeat = self.previous_attempts > 0
+        if limiter is not None and not self.expired():  # one that is out of time is refused anyway
+            route = f"{self._method} {self._path}" if self._server.protocol == "http" else self._path[1:]
             self._permit = limiter.admit(
-                clock.now(), route, repeat=repeat, pooled=pooled, deadline=self.deadline
+                clock.now(),
+                None if self._stream else route,
+                repeat=self.previous_attempts > 0,
+                pooled=pooled,
+                deadline=self.deadline,
             )
-            self.shed = self.refused = self._permit is None
+            if self._permit is None:
+                self._refuse_for_overload()
 
-    async def admit_on_loop(self, route: str | None, *, pooled: bool = False) -> None:
-        assert self._server.limiter is not None
-        verdict = self._server.limiter.hold(repeat=self.previous_attempts > 0, deadline=self.deadline)
-        if verdict is None or await verdict:
-            self.admit(route, pooled=pooled)
+    async def admit_on_loop(self, *, pooled: bool = False) -> None:
+        """As `admit`, for a request that arrived on an event loop, whose backlog counts too."""
+        if (limiter := self._server.limiter) is not None:
+            verdict = limiter.hold(repeat=self.previous_attempts > 0, deadline=self.deadline)
+            if verdict is None or await verdict:
+                self.admit(pooled=pooled)
+            else:
+                self._refuse_for_overload()
+
+    def _refuse_for_overload(self) -> None:
+        protocol, limiter = self._server.protocol, self._server.limiter
+        assert limiter is not None
+        self._shed = self.refused = True
+        headers = [*answers.advice(protocol, limiter.wait_hint(), False), (wire.UNPROCESSED, "true")]
+        self.refusal = answers.OVERLOADED.answer(protocol, self.answer_headers(None, headers))
+
+    def begin(self, name: str, describe: Callable[[], spans.Attributes]) -> None:
+        """Make this the ambient request, and start the span `name`. `describe` gives its attributes."""
+        if self._server.protocol == "grpc" and (release_key := current_release.get()):
+            release_key()  # it is set only while a keyed handler runs, so this server is inside that
+            raise ConfigError("IdempotencyInterceptor must be after ServerInterceptor")
+        self._name, server, earlier = name, self._server, current_request()
+        foreign = spans.foreign_span(earlier._telemetry if earlier else None)
+        if server.telemetry.active() or foreign is not None:
+            telemetry = spans.RequestTelemetry(
+                server, self._headers, name, describe(), self._arrived, foreign
+            )
+            telemetry.limited(self.deadline, self.source, self._arrived)
+            self._telemetry, trace_context = telemetry, telemetry.context
         else:
-            self.shed = self.refused = True
-
-    def refusal(self) -> GiveUp | None:
-        """Why the handler must not run, if so. Ask when it is about to."""
+            trace_context = spans.callers_context(self._headers)
+        if trace_context is not None:
+            self._trace_token = context.attach(trace_context)
+        # A new scope, since servers carry context from one request to the next.
+        self._scope_token = current_scope.set(Scope(NEVER, self))
+        self.phase = Phase.RUNNING
         if self._permit is not None and not self._permit.start(clock.now(), self.deadline):
-            self.shed = self.refused = True
-        if self.shed:
-            assert self._server.limiter is not None
-            return GiveUp("budget", "unavailable", self._server.limiter.wait_hint())
-        return GiveUp("deadline", "deadline") if self.expired() else None
+            self._refuse_for_overload()
+        if self.refusal is None and self.expired():
+            self.refusal = answers.TOO_LATE.answer(server.protocol, ())
+        if self._stream:
+            self._release()
 
-    def release(self) -> None:
-        """Give back the place. A response that has begun to stream needs none."""
+    def _release(self) -> None:
         permit, self._permit = self._permit, None
         if permit is not None:
             permit.release(clock.now(), timed_out=self.expired())
 
-    def advice(self, status: Status, error: BaseException | None) -> tuple[float | None, bool]:
+    def answer_headers(
+        self, status: Status | None, headers: Sequence[tuple[str, Value]], error: BaseException | None = None
+    ) -> Sequence[tuple[str, Value | str]]:
+        """The headers or trailers to send with the handler's own answer: `headers` itself if none changes.
+
+        `status` is None while it is not known. `error` is the one that the handler is dealing with, if any.
+        """
+        names = {name.lower() for name, _ in headers}
+        dropped, added = names & answers.ABOUT_REFUSAL, []
+        # Unless we refused the request, such a header was relayed and says nothing of what was done here.
+        if self.refused and wire.UNPROCESSED in names:
+            added = [
+                (wire.UNPROCESSED, "true"),
+                (wire.REFUSED, wire.request_digest(self._method, self._path)),
+            ]
+        if status is not None and status != "OK" and not (isinstance(status, int) and status < 400):
+            protocol = self._server.protocol
+            wait, stop = self._advice(status, error) if names.isdisjoint(answers.HINTS) else (None, False)
+            if status in RATE_LIMITED and self.rate_limited and not self._may_be_repeated():
+                # Callers take this status to mean that nothing was done, but the handler has run.
+                dropped |= names & answers.STOPS
+                added += wire.http_advice(wait, False) if protocol == "http" else []
+                added += answers.advice(protocol, None, True)
+            else:
+                added += answers.advice(protocol, wait, stop and names.isdisjoint(answers.STOPS))
+        if not (dropped or added):
+            return headers
+        return [*(pair for pair in headers if pair[0].lower() not in dropped), *added]
+
+    def _may_be_repeated(self) -> bool:
+        return self._repeatable or self.lifted  # a keyed handler runs once, however often it is called
+
+    def _advice(self, status: Status, error: BaseException | None) -> tuple[float | None, bool]:
         """The wait and the stop to pass on with a failed answer."""
-        if status in _CALLERS_FAULT:
+        if status in answers.CALLERS_FAULT:
             return None, False
-        give_up = give_up_behind(error) or self.latest
-        return (give_up.wait, give_up.stop) if give_up else (None, False)
+        if cause := give_up_behind(self.error or error):
+            return cause.wait, cause.stop
+        if (latest := self.latest) is None:
+            return None, False
+        # The latest call may have nothing to do with this failure, and its hint could be an hour long.
+        related = status in RATE_LIMITED or answers.same_status(status, latest.status)
+        return latest.wait if related else None, latest.stop
 
+    def recognizes(self, error: BaseException) -> bool:
+        """Whether `answer_for` would give an answer."""
+        return answers.trouble_behind(error) is not None
+
+    def answer_for(self, error: BaseException) -> ErrorAnswer | None:
+        """The answer to give for an uncaught error, which is logged. None leaves it to the framework."""
+        trouble = answers.trouble_behind(error)
+        if trouble is None:
+            return None
+        down = answers.DEPENDENCY_DOWN if self._may_be_repeated() else answers.WRITE_FAILED
+        answer = self._in_handlers_place(answers.TOO_LATE if trouble == "deadline" else down, error)
+        answers.log_uncaught(self._name, f"its answer is {answer.status}", error)
+        return answer
+
+    def log_unheard(self, error: BaseException) -> None:
+        """Log an error that the handler raised after the framework had stopped waiting for it."""
+        answers.log_uncaught(self._name, "its caller was no longer waiting", error)
+
+    def answer_late(self) -> ErrorAnswer:
+        """The answer to give at the cutoff, while the handler is still running."""
+        return self._in_handlers_place(answers.TOO_LATE, None)
+
+    def _in_handlers_place(self, reason: answers.Reason, error: BaseException | None) -> ErrorAnswer:
+        protocol = self._server.protocol
+        answer = reason.answer(protocol, ())
+        wait, stop = self._advice(answer.status, error) if self._may_be_repeated() else (None, True)
+        return answer._replace(headers=answers.advice(protocol, wait, stop))
+
+    def responding(self, *, own: bool) -> None:
+        """An answer is about to be sent. After the handler's `own`, its body may take any time."""
+        if self._telemetry is not None:
+            self._telemetry.mark(shed=self._shed, replayed=self.replayed)
+        self._release()
+        if own:
+            self.lapse()
+
+    @property
     def observed(self) -> bool:
-        return self._server.telemetry.active()
+        """Whether `record` has any use for a route."""
+        return self._telemetry is not None
 
-    def enter(self, name: str, attributes: dict[str, Any] | None) -> None:
-        """Make this the ambient request. It starts afresh: servers carry context between requests."""
-        self._attributes = attributes
-        tracer = self._server.telemetry.tracer
-        trace_context = None
-        outer = trace.get_current_span()
-        # Another instrumentation has already made the span of this request.
-        if outer.is_recording() and getattr(outer, "kind", None) is _SERVER and self._is_new(outer):
-            self._adopted = outer
-        elif tracer is not None:
-            trace_context = propagate.extract(self._headers)
-            self._span = tracer.start_span(name, trace_context, _SERVER, attributes)
-            trace_context = trace.set_span_in_context(self._span, trace_context)
-        elif not self._headers.keys().isdisjoint(propagate.get_global_textmap().fields):
-            trace_context = propagate.extract(self._headers)
-        token = None if trace_context is None else context.attach(trace_context)
-        self._tokens = (current_scope.set(Scope(NEVER, self)), token)
-
-    @staticmethod
-    def _is_new(span: trace.Span) -> bool:
-        """Whether `span` is this request's, and not left in the context by an earlier one."""
-        earlier = current_scope.get().hop
-        return not (isinstance(earlier, Request) and earlier._span is span)
-
-    def leave(self) -> None:
-        if self._tokens is not None:
-            (scope_token, trace_token), self._tokens = self._tokens, None
-            if trace_token is not None:
-                context.detach(trace_token)
-            leave(scope_token)
-
-    def mark_span(self) -> None:
-        """Before the response is sent, since another instrumentation ends its span on that."""
-        span = self._span or self._adopted
-        if (self.shed or self.replayed) and span is not None and span.is_recording():
-            span.set_attribute("hedgerow.request.shed" if self.shed else "hedgerow.request.replayed", True)
-
-    def end(
+    def record(
         self,
         status: Status | None,
         error: BaseException | None = None,
         route: str | None = None,
         name: str | None = None,
     ) -> None:
-        """Record how the request ended, once. `route` and `name` are for what routing found out."""
-        self.release()
-        attributes, self._attributes = self._attributes, None
-        if attributes is None:
-            return
-        server = self._server
-        failure = None
-        if status in _GRPC_SERVER_ERRORS or (isinstance(status, int) and status >= 500):
-            failure = str(status)
-        elif error is not None:
-            failure = type_name(error)
-        result = result_attributes(server.protocol, status, failure)
-        routed = {} if route is None else {"http.route": route}
-        if (metrics := server.telemetry.metrics) is not None:
-            labels = metrics.server_labels(attributes | routed)
-            metrics.server[server.protocol].record(clock.now() - self._arrived, labels | result)
-            if self.shed:
-                metrics.shed.add(1, labels)
-            if self.replayed:
-                metrics.replays.add(1, labels)
-        if self._span is not None:
-            if name is not None:
-                self._span.update_name(name)
-            end_span(self._span, result | routed)
+        """End the span and count the request, once. `route` and `name` are for what routing found out."""
+        if self._telemetry is not None:
+            self._telemetry.end(status, error, route, name, shed=self._shed, replayed=self.replayed)
+
+    def end(self, status: Status | None, *, cancelled: bool = False) -> None:
+        """The handler is over, and the deadline lapses: at once, unless it timed out or was `cancelled`."""
+        self._release()
+        if self.phase in (Phase.ARRIVED, Phase.RUNNING):
+            if self.deadline < NEVER and (cancelled or (status in OUT_OF_TIME and self.nearly_expired())):
+                self.phase = Phase.ABANDONED
+            else:
+                self.lapse()
+
+    def leave(self) -> None:
+        """Restore the context as it was before `begin`."""
+        if self._trace_token is not None:
+            context.detach(self._trace_token)
+        if self._scope_token is not None:
+            leave(self._scope_token)
+        self._trace_token = self._scope_token = None
 
 
 def current_request() -> Request | None:
+    """The request whose handler is running here, if there is one."""
     hop = current_scope.get().hop
     return hop if isinstance(hop, Request) else None

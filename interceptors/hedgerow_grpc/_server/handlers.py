@@ -1,13 +1,14 @@
 """Wrappers for handlers that run on a thread: those of a blocking server, and `def` ones under asyncio."""
 
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from hedgerow_grpc._client.replay import END
+from hedgerow_grpc._server.methods import Behavior as Behavior
 from hedgerow_grpc._server.served import Served
 
-Behavior = Callable[..., Any]
+# Stands for the end of a stream, or for no response at all.
+END: Any = object()
 
 
 def _caller_left(context: Any) -> bool:
@@ -22,14 +23,16 @@ def _guarded(served: Served, step: Behavior, *args: Any) -> Any:
         answer = served.answer_for(error)
         if answer is None:
             raise
-        served.fail(*answer)
+        served.fail_with(answer)
         return END
 
 
 def _call(served: Served, behavior: Behavior, request: Any, context: Any, *more: Any) -> Any:
     if refusal := served.begin(context):
-        served.refuse(refusal)
+        served.abort_with(refusal)
         return END
+    if served.hedgerow.stops_when_caller_leaves and hasattr(context, "is_active"):
+        context.add_callback(served.hedgerow.caller_left)
     return _guarded(served, behavior, request, served, *more)
 
 

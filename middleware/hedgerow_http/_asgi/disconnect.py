@@ -4,8 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from hedgerow._runtime.scope import current_scope
-from hedgerow._serving.request import Request
+from hedgerow.adapter import Request
 from hedgerow_http._asgi.messages import Message, Receive
 
 
@@ -15,15 +14,16 @@ class DisconnectWatch:
     # The application has asked for a message after the body, which can only be a disconnect.
     app_listens = False
     app_was_told = False
+    on_body_end: Callable[[], None] | None = None
     _body_taken = False
+    _left = False
+    _task: asyncio.Task[None] | None = None
 
     def __init__(self, receive: Receive, request: Request) -> None:
         self._request = request
         self._receive = receive
         self._turn = asyncio.Lock()
         self._ahead: deque[Message] = deque()
-        self._left = False
-        self._task: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
         self.app_listens = self._body_taken
@@ -33,29 +33,42 @@ class DisconnectWatch:
             else:
                 async with self._turn:
                     message = self._ahead.popleft() if self._ahead else await self._read()
+            if message["type"] != "http.disconnect":
+                self._body_taken = not message.get("more_body")
+                return message
+            # Django cancels its view on this message, so it waits for as long as our own cancellation would.
+            while (
+                self._body_taken and (delay := self._request.stop_delay()) and not self._request.detached_here
+            ):
+                await asyncio.sleep(delay)
         except asyncio.CancelledError:
             self.app_listens = False
             raise
-        self._body_taken = not message.get("more_body")
-        if message["type"] == "http.disconnect" and not current_scope.get().detached:
-            await self._request.detached_work()  # Django cancels its view on this message
-        self.app_was_told = message["type"] == "http.disconnect"
+        self.app_was_told = True
         return message
 
     async def _read(self) -> Message:
         if self._left:
             return {"type": "http.disconnect"}
         message = await self._receive()
-        self._left = message["type"] == "http.disconnect"
+        if message["type"] == "http.disconnect":
+            self._left = True
+            self._request.caller_left()
+        elif self._request.awaits_body and self.on_body_end and not message.get("more_body"):
+            self.on_body_end()
         return message
 
     def start(self, on_disconnect: Callable[[], None]) -> None:
-        self._task = asyncio.create_task(self._watch(on_disconnect))
+        if self._task is None:
+            self._task = asyncio.create_task(self._watch(on_disconnect))
+
+    @property
+    def started(self) -> bool:
+        return self._task is not None
 
     def stop(self) -> None:
         if self._task is not None:
             self._task.cancel()
-            self._task = None
 
     async def _watch(self, on_disconnect: Callable[[], None]) -> None:
         while not self._left:

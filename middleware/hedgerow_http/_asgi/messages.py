@@ -1,9 +1,9 @@
 """ASGI's types, and the answers that Hedgerow gives itself."""
 
-import http
-import json
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
+
+from hedgerow_http._serving import problem
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -15,16 +15,8 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 _DEEPEST_PREFIX = 16
 
 
-def as_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    headers: dict[str, str] = {}
-    for raw_name, raw_value in raw:
-        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
-        headers[name] = f"{headers[name]},{value}" if name in headers else value
-    return headers
-
-
 def encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in headers]
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
 
 
 def route_template(scope: Scope) -> str | None:
@@ -47,8 +39,6 @@ def route_template(scope: Scope) -> str | None:
 
 
 async def send_problem(send: Send, status: int, detail: str, headers: Iterable[tuple[str, str]] = ()) -> None:
-    """Answer with an RFC 9457 problem."""
-    body = json.dumps({"title": http.HTTPStatus(status).phrase, "status": status, "detail": detail}).encode()
-    own = [("content-type", "application/problem+json"), ("content-length", str(len(body)))]
+    own, body = problem(status, detail)
     await send({"type": "http.response.start", "status": status, "headers": encoded([*own, *headers])})
     await send({"type": "http.response.body", "body": body})

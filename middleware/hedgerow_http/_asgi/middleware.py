@@ -1,77 +1,90 @@
 """The ASGI middleware."""
 
-import sys
-from collections.abc import Collection
-from typing import Unpack
+import asyncio
+from collections.abc import Collection, Mapping
 
-from hedgerow._base.errors import ConfigError
-from hedgerow._base.validation import check_flag
-from hedgerow._serving.request import Server, ServerOptions, current_request
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from hedgerow import ConfigError, Shedding
+from hedgerow.adapter import Safety, Server
 from hedgerow_http._asgi.messages import App, Receive, Scope, Send
 from hedgerow_http._asgi.responder import Responder
-from hedgerow_http._methods import DECLARED_SAFETY
-
-HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
+from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, hear_framework_errors, takes
 
 RESPONDER = "hedgerow.responder"
 
 
-def _remember_django_error(**signal: object) -> None:
-    if request := current_request():
-        request.error = sys.exception()
-
-
 class HedgerowMiddleware:
-    """Gives handlers their caller's deadline, passes hints back, and makes a span for each request.
+    """Gives an ASGI application's handlers their caller's deadline, passes hints back, and makes spans.
 
-    `timeout` caps a request's time until its response starts. A handler of a safe method is cancelled then,
-    or when its client leaves; others are only with `cancel_writes=True`. `shedding` refuses what the
-    server cannot carry, except on `health_paths`. `trust_headers=False` ignores the timeouts and attempt
-    counts that callers send.
+    A read is answered with 504 and cancelled when its time is up. Other handlers run to their end.
+
+    Args:
+        app: The ASGI application.
+        timeout: A cap in seconds on the time until the response starts, and the limit if there is no other.
+        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        safety: Maps a pattern such as "POST /search" to its handlers' level, in place of their method's.
+        cancel_writes: Stop every handler as if it were a read.
+        cancel_on_disconnect: Stop a read whose client leaves, even if that client stated no timeout.
+        shedding: Refuse the requests that the server cannot carry.
+        health_paths: The paths that are never shed.
+        trust_headers: False ignores what callers' headers say of time, attempts and safety.
+        tracer_provider: Makes the spans. None uses the global one.
+        meter_provider: Makes the metrics. None uses the global one.
     """
 
     def __init__(
         self,
         app: App,
         *,
+        timeout: float | None = None,
+        grace: float = 10.0,
+        safety: Mapping[str, Safety] | None = None,
         cancel_writes: bool = False,
+        cancel_on_disconnect: bool = False,
+        shedding: Shedding | None = None,
         health_paths: Collection[str] = HEALTH_PATHS,
-        **options: Unpack[ServerOptions],
+        trust_headers: bool = True,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
     ) -> None:
-        check_flag("cancel_writes", cancel_writes)
-        if isinstance(health_paths, str) or not all(str(path).startswith("/") for path in health_paths):
-            raise ConfigError(f"health_paths must be a list of paths such as '/health', not {health_paths!r}")
+        if takes(app, 2) and not takes(app, 3):
+            raise ConfigError("HedgerowMiddleware is for ASGI; give a WSGI application to WSGIMiddleware")
         self.app = app
-        self._server = Server("http", **options)
-        self._cancel_writes = cancel_writes
-        self._health_paths = frozenset(path.rstrip("/") for path in health_paths)
-        if "django" in sys.modules:
-            # Django turns every error into a 500 before we can see it. This signal is its only trace.
-            from django.core.signals import got_request_exception
-
-            got_request_exception.connect(_remember_django_error)
+        self._health_paths = HealthPaths(health_paths)
+        self._server = Server(
+            "http",
+            timeout=timeout,
+            grace=grace,
+            safety=safety,
+            cancel_writes=cancel_writes,
+            cancel_on_disconnect=cancel_on_disconnect,
+            shedding=shedding,
+            trust_headers=trust_headers,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+        )
+        hear_framework_errors()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        server = self._server
         if scope["type"] != "http":
             await self.app(scope, receive, send)
         elif RESPONDER in scope:  # a mounted application has the middleware too
-            if self._server.limiter is not None:
+            if server.limiter is not None:
                 raise ConfigError("shedding must be set on the outermost HedgerowMiddleware")
-            scope[RESPONDER].shorten(self._server.timeout)
+            scope[RESPONDER].shorten(server.timeout)
             await self.app(scope, receive, send)
+        elif not isinstance(task := asyncio.current_task(), asyncio.Task):
+            # granian can run requests in a task type of its own, which cannot be cancelled.
+            await asyncio.create_task(self(scope, receive, send))
         else:
-            safe = DECLARED_SAFETY.get(scope["method"]) == "read"
-            responder = Responder(self._server, scope, receive, send, cancellable=safe or self._cancel_writes)
-            if self._server.limiter is not None and not self._is_health_check(scope):
-                await responder.request.admit_on_loop(f"{scope['method']} {scope['path']}")
+            responder = Responder(server, scope, receive, send)
+            if server.limiter and not self._health_paths.match(scope["path"], scope.get("root_path", "")):
+                await responder.request.admit_on_loop()
             scope[RESPONDER] = responder
             try:
-                await responder.run(self.app)
+                await responder.run(self.app, task)
             finally:
                 scope.pop(RESPONDER, None)
-
-    def _is_health_check(self, scope: Scope) -> bool:
-        path = scope["path"].rstrip("/")
-        return (
-            path in self._health_paths or path.removeprefix(scope.get("root_path", "")) in self._health_paths
-        )

@@ -2,26 +2,29 @@
 
 import asyncio
 import contextlib
+import enum
+import math
 import sys
-from typing import Any
+from collections.abc import Mapping
 
-from hedgerow._base import clock, wire
-from hedgerow._base.clock import LONGEST, NEVER
-from hedgerow._base.outcome import GiveUp, Trouble
-from hedgerow._serving.request import Request, Server, uncaught
+from opentelemetry.util.types import AttributeValue
+
+from hedgerow.adapter import ErrorAnswer, Request, Server, read_headers
 from hedgerow_http._asgi.disconnect import DisconnectWatch
+from hedgerow_http._asgi.internals import lost_its_route
 from hedgerow_http._asgi.messages import (
     App,
     Message,
     Receive,
     Scope,
     Send,
-    as_headers,
     encoded,
     route_template,
     send_problem,
 )
-from hedgerow_http._methods import DECLARED_SAFETY, method_attributes, redacted, span_name
+from hedgerow_http._asgi.stopping import stoppable
+from hedgerow_http._methods import DECLARED_SAFETY, span_name
+from hedgerow_http._serving import CLIENT_LEFT, describe
 
 # Watching for a disconnect takes a task, which a request that ends sooner than this is spared.
 _WATCH_AFTER = 0.05
@@ -30,229 +33,216 @@ _WATCH_AFTER = 0.05
 # Django must: it does not pass a cancellation on to its view.
 _OWN_STOP = 1.0
 
-_ANSWERS: dict[Trouble | None, tuple[int, str]] = {
-    "deadline": (504, "The deadline passed."),
-    "unavailable": (503, "A dependency is unavailable."),
-}
-_UNPROCESSED = wire.UNPROCESSED.encode()
-_SHOULD_RETRY = wire.SHOULD_RETRY.encode()
-_HINTS = (wire.RETRY_AFTER.encode(), wire.RETRY_AFTER_MS.encode())
 _BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
 
-class Responder:
-    def __init__(
-        self, server: Server, scope: Scope, receive: Receive, send: Send, *, cancellable: bool
-    ) -> None:
-        self.request = Request(server, as_headers(scope["headers"]))
-        self._scope = scope
-        self._send = send
-        self._watch = DisconnectWatch(receive, self.request) if cancellable else None
-        self._receive = receive if self._watch is None else self._watch.receive
-        self._timer: asyncio.TimerHandle | None = None
-        self._watching = False
-        self._cancelled = False
-        self._status: int | None = None
-        self._silenced = False  # we have answered, or nobody is left to answer
-        self._held: list[Message] | None = None
-        self._late_answer: asyncio.Task[None] | None = None
-        self._stopping: asyncio.Task[None] | None = None
+class State(enum.Enum):
+    """What becomes of the messages that the application sends. It starts as WAITING."""
 
-    async def run(self, app: App) -> None:
-        request, error = self.request, None
-        request.enter(span_name(self._scope["method"]), self._describe() if request.observed() else None)
+    WAITING = enum.auto()  # no response has begun
+    HOLDING = enum.auto()  # kept back: they are a framework's 500, and the error itself may come next
+    SENDING = enum.auto()  # passed on
+    ANSWERED = enum.auto()  # dropped, since we have answered
+    DESERTED = enum.auto()  # dropped, since the client has left
+
+
+def _has_body(scope: Scope, headers: Mapping[str, str]) -> bool:
+    if "content-length" in headers:
+        return headers["content-length"] != "0"
+    # HTTP/2 needs no header to announce one.
+    unannounced = scope.get("http_version") in ("2", "3") and DECLARED_SAFETY.get(scope["method"]) != "read"
+    return unannounced or "transfer-encoding" in headers
+
+
+class Responder:
+    _state = State.WAITING
+    _status: int | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _late_answer: asyncio.Task[None] | None = None
+    _stopping: asyncio.Task[None] | None = None
+    _cancelled: asyncio.Task[object] | None = None
+
+    def __init__(self, server: Server, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = read_headers(scope["headers"])
+        self.request = Request(
+            server,
+            headers,
+            method=scope["method"],
+            path=scope["path"],
+            prefix=scope.get("root_path", ""),
+            declared=DECLARED_SAFETY.get(scope["method"], "write"),
+            has_body=_has_body(scope, headers),
+        )
+        self._scope = scope
+        self._watch = DisconnectWatch(receive, self.request)
+        self._send = send
+        self._held: list[Message] = []
+
+    async def run(self, app: App, task: asyncio.Task[object]) -> None:
+        request, error, cancelled = self.request, None, False
+        self._task = task
+        request.begin(span_name(self._scope["method"]), self._describe)
         try:
-            if refusal := request.refusal():
-                await self._refuse(refusal)
+            if request.refusal:
+                await self._answer(request.refusal)
             else:
                 await self._run_app(app)
         except Exception as raised:
             error = raised
             raise
+        except asyncio.CancelledError:
+            cancelled = True
+            raise
         finally:
-            self._end(error)
+            self._record(error)
+            request.end(self._status, cancelled=cancelled or self._state is State.DESERTED)
             request.leave()
 
     async def _run_app(self, app: App) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._task, cancelling = task, task.cancelling()
+        task, cancelling = self._task, self._task.cancelling()
+        self._watch.on_body_end = self._body_ended
         self._arm()
         try:
-            await app(self._scope, self._receive, self._app_sends)
+            await app(self._scope, self._watch.receive, self._app_sends)
         except asyncio.CancelledError:
-            if not self._cancelled or task.cancelling() > cancelling + 1:
+            if self._cancelled is None or task.cancelling() > cancelling + (self._cancelled is task):
                 raise
         except Exception as error:
             self._disarm()
-            trouble = uncaught(error)
-            if trouble is None or (self._status is not None and not self._silenced):
-                await self._send_held(error)
+            if not await self._handle(error):
                 raise
-            if not self._silenced:
-                await self._answer(trouble, error)
         else:
-            if self._held:
-                await self._send_held(None)
+            await self._send_held(None)
         finally:
             self._disarm()
+            self._watch.on_body_end = None
             if self._stopping is not None:
                 self._stopping.cancel()
-            if self._cancelled:
+            if self._cancelled is task:
                 task.uncancel()
             if self._late_answer is not None:
                 await self._late_answer
-        if self._status is None and self._silenced:
-            # Nobody reads it, but layers further out expect an answer. The number is nginx's for this.
-            self._status = 499
-            with contextlib.suppress(OSError):
-                await self._send({"type": "http.response.start", "status": 499, "headers": []})
+        if self._state is State.DESERTED:
+            self._status = CLIENT_LEFT
+            with contextlib.suppress(OSError):  # nobody reads it, but layers further out expect an answer
+                await self._send({"type": "http.response.start", "status": CLIENT_LEFT, "headers": []})
                 await self._send({"type": "http.response.body"})
 
+    async def _handle(self, error: Exception) -> bool:
+        """False if the error is the server's to deal with."""
+        if self._cancelled is not None and lost_its_route(error):
+            return True
+        answer = None if self._state is State.SENDING else self.request.answer_for(error)
+        if answer is None:
+            await self._send_held(error)
+        elif self._state in (State.WAITING, State.HOLDING):
+            await self._answer(answer)
+        return answer is not None
+
     def shorten(self, seconds: float) -> None:
-        if self._status is None and not (self.request.lifted or self._silenced):
-            self.request.shorten(seconds, clock.now())
+        if self._state is State.WAITING:
+            self.request.shorten(seconds)
             self._arm()
 
+    def _body_ended(self) -> None:
+        self.request.body_ended()
+        self._arm()
+
     def _arm(self) -> None:
+        """Only a read is stopped: at its cutoff, or when its caller leaves."""
+        request = self.request
+        if not request.is_read or self._state is not State.WAITING:
+            return
         if self._timer is not None:
             self._timer.cancel()
-        seconds = min(self.request.cutoff - clock.now(), NEVER if self._watching else _WATCH_AFTER)
-        if self._watch is not None and seconds < NEVER:
-            self._timer = self._task.get_loop().call_later(min(seconds, LONGEST), self._check)
+        seconds = request.until_cutoff()
+        if request.stops_when_caller_leaves and not self._watch.started:
+            seconds = min(seconds, _WATCH_AFTER)
+        if seconds < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
 
     def _disarm(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        if self._watch is not None:
-            self._watch.stop()
+        self._watch.stop()
 
     def _check(self) -> None:
-        if self.request.cutoff <= clock.now():
-            # From another task, since a handler that waits for a thread may be slow to unwind.
-            self._silenced = True
-            self._late_answer = asyncio.create_task(self._answer("deadline", None))
-            self._cancel()
+        if self.request.until_cutoff() <= 0:
+            self._state = State.ANSWERED
+            # From another task, since the handler may be slow to unwind.
+            self._late_answer = asyncio.create_task(self._answer(self.request.answer_late()))
+            self._stop()
             return
-        if self._watch is not None and not self._watching:
-            self._watching = True
+        if self.request.stops_when_caller_leaves:
             self._watch.start(self._client_left)
         self._arm()
 
     def _client_left(self) -> None:
-        if not self.request.lifted:
-            self._silenced = True
-            self.request.deadline = clock.now()  # a thread cannot be cancelled, but its next call can fail
-            self._cancel()
+        if self.request.stops_when_caller_leaves:
+            self._state = State.DESERTED
+            self._stop()
 
-    def _cancel(self) -> None:
+    def _stop(self) -> None:
         self._disarm()
         self._stopping = asyncio.create_task(self._cancel_when_allowed())
 
     async def _cancel_when_allowed(self) -> None:
-        if self._watch is not None and self._watch.app_listens:
-            await self.request.detached_work()
+        if self._watch.app_listens:
+            await stoppable(self.request, self._task)
             await asyncio.sleep(_OWN_STOP)
             if self._watch.app_was_told:  # it is cleaning up, which a cancellation would cut short
                 return
-        await self.request.detached_work()
-        self._cancelled = True
-        self._task.cancel()
+        self._cancelled = await stoppable(self.request, self._task)
+        self._cancelled.cancel()
 
     async def _app_sends(self, message: Message) -> None:
-        if self._silenced:
-            return
-        if message["type"] == "http.response.start":
+        if self._state is State.WAITING and message["type"] == "http.response.start":
             self._disarm()
             if message["status"] == 500:
-                error = self.request.error
-                if error is not None and (trouble := uncaught(error)):
-                    await self._answer(trouble, error)
-                    return
-                if (error := sys.exception()) is not None and uncaught(error):
+                if self.request.error and (answer := self.request.answer_for(self.request.error)):
+                    await self._answer(answer)
+                elif (error := sys.exception()) is not None and self.request.recognizes(error):
                     # A framework that we wrap sends its 500, then raises the error if nothing handled it.
-                    self._held = []
-        if self._held is None:
-            await self._forward(message, sys.exception())
-        else:
+                    self._state = State.HOLDING
+        if self._state is State.HOLDING:
             self._held.append(message)
             if message.get("more_body"):
                 await self._send_held(sys.exception())
+        elif self._state in (State.WAITING, State.SENDING):
+            await self._forward(message, sys.exception())
 
     async def _send_held(self, error: BaseException | None) -> None:
-        held, self._held = self._held, None
-        for message in held or ():
-            await self._forward(message, error)
+        if self._state is State.HOLDING:
+            for message in self._held:
+                await self._forward(message, error)
 
     async def _forward(self, message: Message, error: BaseException | None) -> None:
         kind = message["type"]
         if kind == "http.response.start":
-            self._status = message["status"]
-            self.request.mark_span()
-            self.request.release()
-            self.request.lapse()
-            if message["status"] >= 400:
-                message = {**message, "headers": self._with_advice(message, self.request.error or error)}
-            elif not isinstance(headers := message.get("headers", ()), list | tuple) or any(
-                name.lower() == _UNPROCESSED for name, _ in headers
-            ):
-                message = {**message, "headers": self._own_headers(message)}
+            self._state, self._status = State.SENDING, message["status"]
+            self.request.responding(own=True)
+            raw = message.get("headers", ())
+            own = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
+            headers = self.request.answer_headers(self._status, own, error)
+            if headers is not own or not isinstance(raw, list | tuple):  # an iterator is now used up
+                message = {**message, "headers": encoded(headers)}
         await self._send(message)
         if kind in _BODIES and not message.get("more_body"):
-            self._end(None)  # background tasks are no part of the request
+            self._record(None)  # background tasks are no part of the request
 
-    def _own_headers(self, start: Message) -> list[tuple[bytes, bytes]]:
-        """A refusal further down says nothing of what this handler has done."""
-        headers = start.get("headers", ())
-        return [
-            (name, value) for name, value in headers if self.request.refused or name.lower() != _UNPROCESSED
-        ]
+    async def _answer(self, answer: ErrorAnswer) -> None:
+        self._state, self._status = State.ANSWERED, int(answer.status)
+        self.request.responding(own=False)
+        await send_problem(self._send, self._status, answer.detail, answer.headers)
+        self._record(None)
 
-    def _with_advice(self, start: Message, error: BaseException | None) -> list[tuple[bytes, bytes]]:
-        request, status, headers = self.request, start["status"], self._own_headers(start)
-        names = {name.lower() for name, _ in headers}
-        wait, stop = request.advice(status, error) if names.isdisjoint(_HINTS) else (None, False)
-        advice = wire.http_advice(wait, stop and _SHOULD_RETRY not in names)
-        if status == 429 and request.rate_limited and self._scope["method"] not in DECLARED_SAFETY:
-            # Callers take a 429 to mean that nothing was done, but this handler has run.
-            headers = [(name, value) for name, value in headers if name.lower() != _SHOULD_RETRY]
-            advice = wire.http_advice(wait, False) + wire.http_advice(None, True)
-        return headers + encoded(advice)
-
-    async def _refuse(self, refusal: GiveUp) -> None:
-        self._status, detail = _ANSWERS[refusal.trouble]
-        self.request.mark_span()
-        headers = wire.http_advice(refusal.wait, False)
-        if self.request.shed:
-            detail = "The server is overloaded."
-            headers.append((wire.UNPROCESSED, "true"))
-        await send_problem(self._send, self._status, detail, headers)
-
-    async def _answer(self, trouble: Trouble, error: BaseException | None) -> None:
-        request = self.request
-        self._silenced = True
-        self._status, detail = _ANSWERS[trouble]
-        if not request.expired():
-            request.lapse()
-        advice = wire.http_advice(*request.advice(self._status, error))
-        await send_problem(self._send, self._status, detail, advice)
-        self._end(None)
-
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, AttributeValue]:
         scope = self._scope
-        attributes = method_attributes(scope["method"])
-        attributes["url.path"] = scope["path"]
-        attributes["url.scheme"] = scope.get("scheme", "http")
-        if query := scope.get("query_string"):
-            attributes["url.query"] = redacted(query.decode("latin-1"))
-        return attributes
+        query = scope.get("query_string", b"").decode("latin-1")
+        return describe(scope["method"], scope.get("scheme", "http"), scope["path"], query)
 
-    def _end(self, error: Exception | None) -> None:
-        request = self.request
-        if self._status is None and not self._silenced:
-            request.lapse()
-        if request.observed() and (route := route_template(self._scope)):
-            request.end(self._status, error, route, span_name(self._scope["method"], route))
-        else:
-            request.end(self._status, error)
+    def _record(self, error: Exception | None) -> None:
+        if self.request.observed:
+            route = route_template(self._scope)
+            self.request.record(self._status, error, route, route and span_name(self._scope["method"], route))

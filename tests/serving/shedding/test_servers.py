@@ -13,7 +13,7 @@ import pytest
 import hedgerow
 import hedgerow_grpc
 from hedgerow import Shedding
-from hedgerow._serving import request as request_module
+from hedgerow._serving import server as request_module
 from hedgerow._serving.shedding.backlogs import LoopQueue
 from hedgerow_http import HedgerowMiddleware
 from tests.support import eventually

@@ -3,40 +3,46 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any, Unpack
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from typing import Any
 
 import grpc
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
 
-from hedgerow._runtime.alarm import Alarm
-from hedgerow._serving.request import Request, Server, ServerOptions
-from hedgerow_grpc._client.replay import END
-from hedgerow_grpc._server.handlers import Behavior, wrap_blocking
-from hedgerow_grpc._server.served import Served, behavior_of, with_behavior
+from hedgerow import Shedding
+from hedgerow.adapter import Request, Safety, Server
+from hedgerow_grpc._server.handlers import END, wrap_blocking
+from hedgerow_grpc._server.methods import Behavior, Handler, behavior_of, with_behavior
+from hedgerow_grpc._server.served import Served
 
 
-async def _guarded(served: Served, step: Behavior, *args: Any) -> Any:
+async def _guarded(served: Served, step: Behavior, *args: object) -> Any:
+    alarm = served.hedgerow.alarm()
     try:
-        with Alarm(lambda: served.hedgerow.cutoff):
+        with alarm:
             return await step(*args)
     except Exception as error:
-        answer = served.answer_for(error)
+        answer = served.hedgerow.answer_late() if alarm.rang else served.answer_for(error)
         if answer is None:
             raise
-        await served.abort(*answer)
+        try:
+            await served.abort_with(answer)
+        except grpc.aio.InternalError:  # the RPC ended first, and grpcio has yet to cancel this task
+            raise asyncio.CancelledError from None
 
 
-class _Handling(asyncio.Future[Any]):
-    """A handler in a task of its own, because grpcio cancels the RPC's even in the middle of `detached()`."""
+class _Handling(asyncio.Future[object]):
+    """A handler in a task of its own, because grpcio cancels the RPC's even in the middle of a write."""
 
-    def __init__(self, request: Request, work: Coroutine[Any, Any, Any]) -> None:
+    def __init__(self, request: Request, work: Coroutine[object, object, object]) -> None:
         super().__init__()
         self._request = request
         self._task = asyncio.create_task(work)
         self._task.add_done_callback(self._ended)
         self._told = False
 
-    def _ended(self, task: asyncio.Task[Any]) -> None:
+    def _ended(self, task: asyncio.Task[object]) -> None:
         error = None if task.cancelled() else task.exception()
         if task.cancelled() or self.done():
             super().cancel()
@@ -45,38 +51,44 @@ class _Handling(asyncio.Future[Any]):
         else:
             self.set_exception(error)
 
-    def cancel(self, msg: Any = None) -> bool:
-        # At once: a cancelled upload looks like a whole one until the handler is cancelled too.
-        if not self._request.detached_blocks:
-            self._told = self._task.cancel()
+    def cancel(self, msg: object = None) -> bool:
+        if not self.done():
+            self._request.caller_left()
+            # At once: a cancelled upload looks like a whole one until the handler is cancelled too.
+            if not self._request.stop_delay():
+                self._told = self._task.cancel()
         return super().cancel(msg)
 
-    async def stop(self) -> None:
+    async def stop(self) -> BaseException | None:
+        """Wait for the handler's end. Give the error that it ended with, if the RPC was over by then."""
         if self.done() and not self.cancelled():
             self.exception()  # it may have ended just as the RPC was cancelled, and nobody is left to tell
+            return None
+        try:
+            while not (self._told or self._task.done()) and (delay := self._request.stop_delay()):
+                await asyncio.wait([self._task], timeout=delay)
+        finally:
+            if not self._told:
+                self._task.cancel()
         if not self._task.done():
-            try:
-                await self._request.detached_work()
-            finally:
-                if not self._told:
-                    self._task.cancel()
             await asyncio.wait([self._task])
+        return None if self._task.cancelled() else self._task.exception()
 
 
 def _wrap_coroutine(served: Served, behavior: Behavior) -> Behavior:
-    async def handle(request: Any, context: Any) -> Any:
+    async def handle(request: object, context: object) -> object:
         handling = None
         try:
             if refusal := served.begin(context):
-                await served.refuse(refusal)
+                await served.abort_with(refusal)
             handling = _Handling(served.hedgerow, behavior(request, served))
             response = await _guarded(served, lambda: handling)
             served.returned()
             return response
         finally:
             try:
-                if handling is not None:
-                    await handling.stop()
+                if handling is not None and (error := await handling.stop()):
+                    served.failed_unheard(error)
             finally:
                 served.end()
                 served.hedgerow.leave()
@@ -86,10 +98,10 @@ def _wrap_coroutine(served: Served, behavior: Behavior) -> Behavior:
 
 def _wrap_generator(served: Served, behavior: Behavior) -> Behavior:
     # The request stays ambient to the end of the RPC's task: a generator may be closed from another.
-    async def handle(request: Any, context: Any) -> AsyncIterator[Any]:
+    async def handle(request: object, context: object) -> AsyncIterator[object]:
         try:
             if refusal := served.begin(context):
-                await served.refuse(refusal)
+                await served.abort_with(refusal)
             async with contextlib.aclosing(behavior(request, served)) as responses:
                 while (response := await _guarded(served, anext, responses, END)) is not END:
                     yield response
@@ -101,27 +113,71 @@ def _wrap_generator(served: Served, behavior: Behavior) -> Behavior:
 
 
 class ServerInterceptor(grpc.aio.ServerInterceptor):
-    """As `hedgerow_grpc.ServerInterceptor`. It also cancels an async handler when its time is up."""
+    """As `hedgerow_grpc.ServerInterceptor`, for `grpc.aio`.
 
-    def __init__(self, **options: Unpack[ServerOptions]) -> None:
-        self._server = Server("grpc", **options)
+    An async handler is cancelled when its time is up, unless it is a write that has the grace.
 
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+    Args:
+        timeout: A cap in seconds on a unary call's time, and its limit when the caller gave none.
+        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        safety: Maps a pattern such as "pkg.Service/Get" to its handlers' level, in place of the .proto's.
+        cancel_writes: Stop every handler as if it were a read.
+        cancel_on_disconnect: End a read's deadline when its caller cancels, even if it stated no timeout.
+        shedding: Refuse the requests that the server cannot carry.
+        trust_headers: False ignores what callers' metadata says of time, attempts and safety.
+        tracer_provider: Makes the spans. None uses the global one.
+        meter_provider: Makes the metrics. None uses the global one.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: float | None = None,
+        grace: float = 10.0,
+        safety: Mapping[str, Safety] | None = None,
+        cancel_writes: bool = False,
+        cancel_on_disconnect: bool = False,
+        shedding: Shedding | None = None,
+        trust_headers: bool = True,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
+    ) -> None:
+        self._server = Server(
+            "grpc",
+            timeout=timeout,
+            grace=grace,
+            safety=safety,
+            cancel_writes=cancel_writes,
+            cancel_on_disconnect=cancel_on_disconnect,
+            shedding=shedding,
+            trust_headers=trust_headers,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+        )
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Handler]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Handler:
         handler = await continuation(handler_call_details)
         if handler is None:
             return None
         served, behavior = Served(self._server, handler_call_details, handler), behavior_of(handler)
+        request = served.hedgerow
         # grpcio tells the kinds of handler apart by these same tests, so each wrapper keeps its kind.
         generator, coroutine = inspect.isasyncgenfunction(behavior), inspect.iscoroutinefunction(behavior)
         if served.sheddable:
-            await served.hedgerow.admit_on_loop(served.route, pooled=not (generator or coroutine))
+            await request.admit_on_loop(pooled=not (generator or coroutine))
         if generator:
             wrapper = _wrap_generator(served, behavior)
-        elif coroutine or served.hedgerow.shed:
+        elif coroutine or request.refusal:
             wrapper = _wrap_coroutine(served, behavior)
         else:
             wrapper = wrap_blocking(served, behavior, handler.response_streaming)
-            if handler.response_streaming and (task := asyncio.current_task()):
-                # grpcio never closes a `def` generator whose caller has left.
-                task.add_done_callback(lambda _: served.end())
+            if task := asyncio.current_task():
+                # A thread is not told that its caller has left, and grpcio never closes a `def` generator.
+                task.add_done_callback(lambda _: request.caller_left())
+                if handler.response_streaming:
+                    task.add_done_callback(lambda _: served.end())
         return with_behavior(handler, wrapper)

@@ -1,0 +1,86 @@
+"""What one server entry point shares between its requests."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from hedgerow._base.clock import LONGEST, NEVER
+from hedgerow._base.errors import ConfigError
+from hedgerow._base.shared import shared
+from hedgerow._base.validation import check_choice, check_flag, check_kind, check_limit, check_number
+from hedgerow._policy.patterns import PolicyTable
+from hedgerow._policy.settings import Policy, Safety, Shedding
+from hedgerow._serving.shedding.limiter import Limiter
+from hedgerow._telemetry.providers import Telemetry
+
+DEFAULT_GRACE = 10.0
+
+
+class Server:
+    """The settings of one server, checked. An adapter makes one, and a `Request` for each request.
+
+    Args:
+        protocol: Which statuses and headers the server speaks.
+        timeout: A cap in seconds on a request's time, and its limit when the caller gave none.
+        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        safety: Maps a pattern to its handlers' level, in place of what their methods declare.
+        cancel_writes: Stop every handler as if it were a read.
+        cancel_on_disconnect: Stop a read whose client leaves, even if that client stated no timeout.
+        shedding: Refuse the requests that the server cannot carry.
+        trust_headers: False ignores what callers' headers say of time, attempts and safety.
+        tracer_provider: Makes the spans. None uses the global one.
+        meter_provider: Makes the metrics. None uses the global one.
+    """
+
+    def __init__(
+        self,
+        protocol: Literal["grpc", "http"],
+        *,
+        timeout: float | None = None,
+        grace: float = DEFAULT_GRACE,
+        safety: Mapping[str, Safety] | None = None,
+        cancel_writes: bool = False,
+        cancel_on_disconnect: bool = False,
+        shedding: Shedding | None = None,
+        trust_headers: bool = True,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
+    ) -> None:
+        check_choice("protocol", protocol, Literal["grpc", "http"])
+        check_limit("timeout", timeout)
+        check_number("grace", grace, most=LONGEST)
+        check_flag("cancel_writes", cancel_writes)
+        check_flag("cancel_on_disconnect", cancel_on_disconnect)
+        check_kind("shedding", shedding, Shedding)
+        check_flag("trust_headers", trust_headers)
+        self.protocol = protocol
+        self.timeout = timeout or NEVER
+        self.grace = grace
+        self.cancel_writes = cancel_writes
+        self.cancel_on_disconnect = cancel_on_disconnect
+        self.limiter = shared(Limiter, shedding, scope=object()) if shedding else None
+        self.trust_headers = trust_headers
+        self.telemetry = Telemetry(tracer_provider, meter_provider)
+        self._safety = None if safety is None else _safety_table(safety)
+
+    def configured_safety(self, method: str, path: str) -> Safety | None:
+        if self._safety is None:
+            return None
+        if self.protocol == "grpc":
+            return self._safety.for_grpc(path.removeprefix("/")).policy.safety
+        return self._safety.for_http(method, path).policy.safety
+
+
+def _safety_table(safety: Mapping[str, Safety]) -> PolicyTable:
+    if not isinstance(safety, Mapping):
+        raise ConfigError(
+            f"safety must map patterns to levels, as {{'POST /search': 'read'}} does, not {safety!r}"
+        )
+    for pattern, level in safety.items():
+        check_choice(f"safety[{pattern!r}]", level, Safety)
+    try:
+        return PolicyTable({pattern: Policy(safety=level) for pattern, level in safety.items()})
+    except ConfigError as error:
+        raise ConfigError(f"safety: {error}") from None

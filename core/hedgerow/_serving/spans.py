@@ -1,0 +1,135 @@
+"""The span and the metrics of one incoming request."""
+
+from collections.abc import Mapping
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.propagators.textmap import Getter
+from opentelemetry.util.types import AttributeValue
+
+from hedgerow._base import clock, wire
+from hedgerow._base.clock import NEVER
+from hedgerow._base.outcome import Status
+from hedgerow._runtime.scope import Source
+from hedgerow._serving.server import Server
+from hedgerow._telemetry.providers import end_span, result_attributes, type_name
+
+Attributes = Mapping[str, AttributeValue]
+
+_SERVER = trace.SpanKind.SERVER
+_GRPC_SERVER_ERRORS = {
+    "UNKNOWN",
+    "DEADLINE_EXCEEDED",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+}
+
+
+class _AnyCase(Getter[wire.Headers]):
+    """Some propagators, such as X-Ray's, ask for a name with capitals."""
+
+    def get(self, carrier: wire.Headers, key: str) -> list[str] | None:
+        value = carrier.get(key.lower())
+        return None if value is None else [value]
+
+    def keys(self, carrier: wire.Headers) -> list[str]:
+        return list(carrier)
+
+
+_ANY_CASE = _AnyCase()
+
+
+def _extract(headers: wire.Headers) -> context.Context:
+    return propagate.extract(headers, getter=_ANY_CASE)
+
+
+def callers_context(headers: wire.Headers) -> context.Context | None:
+    """The trace to pass on when there is no span of ours, if the caller sent one."""
+    fields = propagate.get_global_textmap().fields
+    return None if headers.keys().isdisjoint(map(str.lower, fields)) else _extract(headers)
+
+
+def foreign_span(earlier: "RequestTelemetry | None") -> trace.Span | None:
+    """The span that another instrumentation has made for this request.
+
+    Servers carry context between requests, so the current span may also be ours from the `earlier` one.
+    """
+    span = trace.get_current_span()
+    if span.is_recording() and getattr(span, "kind", None) is _SERVER:
+        return None if earlier is not None and earlier.own_span is span else span
+    return None
+
+
+class RequestTelemetry:
+    __slots__ = ("own_span", "context", "_span", "_server", "_attributes", "_arrived", "_time_left")
+
+    def __init__(
+        self,
+        server: Server,
+        headers: wire.Headers,
+        name: str,
+        attributes: Attributes,
+        arrived: float,
+        foreign: trace.Span | None,
+    ) -> None:
+        self._server = server
+        self._attributes: Attributes | None = attributes
+        self._arrived = arrived
+        self._time_left: float | None = None
+        self._span = foreign
+        self.own_span: trace.Span | None = None
+        self.context: context.Context | None = None
+        if foreign is None and (tracer := server.telemetry.tracer) is not None:
+            parent = _extract(headers)
+            self._span = self.own_span = tracer.start_span(name, parent, _SERVER, attributes)
+            self.context = trace.set_span_in_context(self._span, parent)
+        elif foreign is None:
+            self.context = callers_context(headers)
+
+    def limited(self, deadline: float, source: Source, since: float) -> None:
+        if deadline < NEVER:
+            self._time_left = left = max(deadline - since, 0.0)
+            if self._span is not None and self._span.is_recording():
+                self._span.set_attributes(
+                    {"hedgerow.deadline.remaining": left, "hedgerow.deadline.source": source}
+                )
+
+    def mark(self, *, shed: bool, replayed: bool) -> None:
+        """Before the response is sent, since another instrumentation ends its span on that."""
+        if (shed or replayed) and self._span is not None and self._span.is_recording():
+            self._span.set_attribute("hedgerow.request.shed" if shed else "hedgerow.request.replayed", True)
+
+    def end(
+        self,
+        status: Status | None,
+        error: BaseException | None,
+        route: str | None,
+        name: str | None,
+        *,
+        shed: bool,
+        replayed: bool,
+    ) -> None:
+        attributes, self._attributes = self._attributes, None
+        if attributes is None:
+            return
+        protocol, failure = self._server.protocol, None
+        if status in _GRPC_SERVER_ERRORS or (isinstance(status, int) and status >= 500):
+            failure = str(status)
+        elif error is not None:
+            failure = type_name(error)
+        result = result_attributes(protocol, status, failure)
+        routed = {} if route is None else {"http.route": route}
+        if (metrics := self._server.telemetry.metrics) is not None:
+            labels = metrics.server_labels({**attributes, **routed})
+            # Exemplars name the span of the context that they are given.
+            within = self.context if self._span is None else trace.set_span_in_context(self._span)
+            metrics.server[protocol].record(clock.now() - self._arrived, labels | result, within)
+            if shed:
+                metrics.shed.add(1, labels, within)
+            if replayed:
+                metrics.replays.add(1, labels, within)
+        if self.own_span is not None:
+            if name is not None:
+                self.own_span.update_name(name)
+            end_span(self.own_span, result | routed)

@@ -1,0 +1,18 @@
+"""What a server adapter is built from: one `Server`, and a `Request` for each request that it gets."""
+
+from hedgerow._base.errors import needs_extra
+from hedgerow._policy.settings import Safety
+from hedgerow._serving.answers import ErrorAnswer
+from hedgerow._serving.headers import read_headers
+from hedgerow._serving.request import Request, current_request
+from hedgerow._serving.server import Server
+
+__all__ = [
+    "ErrorAnswer",
+    "Request",
+    "Safety",
+    "Server",
+    "current_request",
+    "needs_extra",
+    "read_headers",
+]

@@ -1,0 +1,21 @@
+"""Cancels a handler, once that can do no harm."""
+
+import asyncio
+
+from hedgerow.adapter import Request
+from hedgerow_http._asgi.internals import handlers_task, waits_for_thread
+
+_THREAD_POLL = 0.02
+
+
+async def stoppable(request: Request, task: asyncio.Task[object]) -> asyncio.Task[object]:
+    """Wait until the handler that runs under `task` may be cancelled, and give the task to cancel."""
+    while True:
+        innermost = handlers_task(task)
+        if waits_for_thread(innermost):
+            request.spare()  # what follows the thread is likely to be its clean-up
+            await asyncio.sleep(request.stop_delay() or _THREAD_POLL)
+        elif delay := request.stop_delay():
+            await asyncio.sleep(delay)
+        else:
+            return innermost

@@ -1,0 +1,70 @@
+"""What the ASGI, WSGI and aiohttp servers share."""
+
+import http
+import inspect
+import json
+import sys
+from collections.abc import Callable, Collection
+
+from opentelemetry.util.types import AttributeValue
+
+from hedgerow import ConfigError
+from hedgerow.adapter import current_request
+from hedgerow_http._methods import method_attributes, redacted
+
+HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
+
+# For a request that was stopped because its client left. The number is nginx's.
+CLIENT_LEFT = 499
+
+
+class HealthPaths:
+    """The paths that are never shed."""
+
+    def __init__(self, paths: Collection[str]) -> None:
+        if isinstance(paths, str) or not all(str(path).startswith("/") for path in paths):
+            raise ConfigError(f"health_paths must be a list of paths such as '/health', not {paths!r}")
+        self._paths = frozenset(path.rstrip("/") for path in paths)
+
+    def match(self, path: str, prefix: str = "") -> bool:
+        path = path.rstrip("/")
+        return path in self._paths or path.removeprefix(prefix) in self._paths
+
+
+def takes(app: Callable[..., object], count: int) -> bool:
+    """Whether `app` can be called with so many arguments: three for ASGI, and two for WSGI."""
+    try:
+        inspect.signature(app, follow_wrapped=False).bind(*[None] * count)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _remember_error(sender: object, **signal: object) -> None:
+    if request := current_request():
+        request.error = sys.exception()
+
+
+def hear_framework_errors() -> None:
+    """Django and Flask turn every error into a 500 before we can see it. These signals are its only trace."""
+    if "django" in sys.modules:
+        import django.core.signals
+
+        django.core.signals.got_request_exception.connect(_remember_error)
+    if "flask" in sys.modules:
+        import flask
+
+        flask.got_request_exception.connect(_remember_error)
+
+
+def describe(method: str, scheme: str, path: str, query: str) -> dict[str, AttributeValue]:
+    attributes = {**method_attributes(method), "url.path": path, "url.scheme": scheme}
+    if query:
+        attributes["url.query"] = redacted(query)
+    return attributes  # type: ignore[return-value]
+
+
+def problem(status: int, detail: str) -> tuple[list[tuple[str, str]], bytes]:
+    """The headers and body of an RFC 9457 problem."""
+    body = json.dumps({"title": http.HTTPStatus(status).phrase, "status": status, "detail": detail}).encode()
+    return [("content-type", "application/problem+json"), ("content-length", str(len(body)))], body
