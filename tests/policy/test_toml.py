@@ -115,18 +115,50 @@ def test_a_mistake_names_the_file_the_key_and_what_was_expected(refusal, line, m
         ('["get /a"]', None, "malformed pattern 'get /a'"),
         ('["*"]\ntimeout = 2s', None, "line 2"),
         ('["*"]\n["*"]', None, "not valid TOML"),
-        ("a = " + "[" * 5000, None, "not valid TOML"),
         (EVERYTHING.encode("utf-16"), None, "save the file as UTF-8"),
         (EVERYTHING, "policy.yaml", "must end in .toml, or in .json"),
         ("", "a.json", "not valid JSON"),
-        ("[" * 100_000, "a.json", "not valid JSON"),
         ("[]", "a.json", "a service config must be an object"),
         ('{"methodConfig": [], "methodConfig": []}', "a.json", "'methodConfig' appears twice"),
     ],
-    ids=range(13),
+    ids=range(11),
 )
 def test_a_file_that_is_no_config_is_refused(refusal, content, name, message):
     assert message in refusal(content, name)
+
+
+DOTTED = ".".join("a" * 20_000)
+PAST_A_LIMIT = {
+    "dotted-key": (f"{DOTTED} = 1", "16 parts"),
+    "quoted-parts": (" . ".join(['"a="', "'#'"] * 10_000) + " = 1", "16 parts"),
+    "table-header": (f"[{DOTTED}]", "16 parts"),
+    "array-header": (f"[[{DOTTED}]]", "16 parts"),
+    "inline-key": (f"a = {{ {DOTTED} = 1 }}", "16 parts"),
+    "after-long-strings": (f'a = {{ b = """\\""""", c = \'\'\'"\'\'\'\', {DOTTED} = 1 }}', "16 parts"),
+    "arrays": ("a = " + "[" * 5000, "64 deep"),
+    "inline-tables": ("a = " + "{ a = " * 5000, "64 deep"),
+    "digits": ("a = " + "9" * 500_000, "500 characters"),
+    "hexadecimal": ("a = 0x" + "f" * 500_000, "500 characters"),
+    "arrays.json": ("[" * 100_000, "64 deep"),
+    "objects.json": ('{"]}":' * 100_000, "64 deep"),
+    "digits.json": ("9" * 500_000, "500 characters"),
+}
+
+
+@pytest.mark.parametrize("shape", PAST_A_LIMIT)
+def test_a_shape_that_is_slow_to_parse_is_refused_by_its_limit(refusal, shape):
+    text, limit = PAST_A_LIMIT[shape]
+    message = refusal(f"\n{text}", shape if "." in shape else None)
+    assert message.startswith("line 2: ") and f"over the limit of {limit}" in message
+
+
+def test_comments_and_strings_count_toward_no_limit(load):
+    noise = "a." * 100 + "[" * 100 + "9" * 1000
+    assert load(f"# it's {noise}\n[\"GET /{noise}\"]\n['PUT /{noise}']").keys() == {
+        f"GET /{noise}",
+        f"PUT /{noise}",
+    }
+    assert load({"loadBalancingConfig": [f'\\"{noise}', *[[0.5]] * 100]}).keys() == {"*"}
 
 
 def test_over_a_megabyte_is_refused_unread(load, refusal, save):

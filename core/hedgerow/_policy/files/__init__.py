@@ -4,10 +4,10 @@ import json
 import os
 import tomllib
 from pathlib import Path
-from typing import Any
 
 from hedgerow._base.errors import ConfigError
 from hedgerow._policy.files import service_config, toml
+from hedgerow._policy.files.limits import check_limits
 from hedgerow._policy.settings import Policy
 
 LARGEST_FILE = 1_000_000
@@ -17,6 +17,9 @@ def load(path: str | os.PathLike[str]) -> dict[str, Policy]:
     """Read a mapping from pattern to `Policy`: Hedgerow's `.toml`, or a gRPC service config in `.json`.
 
     Unusable contents raise `ConfigError`, and a file that cannot be opened raises `OSError`.
+
+    Args:
+        path: The file, of at most 1 MB. Its suffix decides the format.
     """
     file = Path(path)
     with file.open("rb") as stream:
@@ -34,19 +37,21 @@ def _read(file: Path, data: bytes) -> dict[str, Policy]:
     if kind not in ("TOML", "JSON"):
         raise ConfigError("the name must end in .toml, or in .json for a gRPC service config")
     try:
+        text = data.decode("utf-8-sig" if kind == "TOML" else json.detect_encoding(data))
+        check_limits(text)
         if kind == "TOML":
-            return toml.policies(tomllib.loads(data.decode("utf-8-sig")))
-        return service_config.policies(json.loads(data, object_pairs_hook=_without_repeats), file)
+            return toml.policies(tomllib.loads(text))
+        return service_config.policies(json.loads(text, object_pairs_hook=_without_repeats), file)
     except ConfigError:
         raise
     except UnicodeDecodeError as error:
         raise ConfigError(f"byte {error.start} is not valid text; save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ConfigError(f"not valid {kind}: {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    members: dict[str, object] = {}
     for key, value in pairs:
         if key in members:
             raise ConfigError(f"the key {key!r} appears twice in one object")
