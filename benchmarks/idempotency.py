@@ -19,7 +19,7 @@ import uvicorn
 from starlette.responses import Response
 
 from hedgerow._serving.idempotency import answers
-from hedgerow._serving.idempotency.gate import open_store
+from hedgerow._serving.idempotency.service import open_store
 from hedgerow._serving.idempotency.store import Hold
 from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware
 from tests.serving.idempotency.servers import Http, http_caller, serving
@@ -33,7 +33,9 @@ WARM_UP = 20
 
 @contextlib.asynccontextmanager
 async def http_server(url):
-    app = HedgerowMiddleware(IdempotencyMiddleware(Response("tea"), store=url, caller=http_caller))
+    app = HedgerowMiddleware(
+        IdempotencyMiddleware(Response("tea"), store=url, service="bench", caller=http_caller)
+    )
     config = uvicorn.Config(app, host="127.0.0.1", port=free_port(), log_config=None, lifespan="off")
     server, origin = uvicorn.Server(config), f"http://127.0.0.1:{config.port}"
     server.capture_signals = contextlib.nullcontext
@@ -45,13 +47,13 @@ async def http_server(url):
     await task
 
 
-PROTOCOLS = {"HTTP": http_server, "gRPC": lambda url: serving("grpc-aio", str, store=url)}
+PROTOCOLS = {"HTTP": http_server, "gRPC": lambda url: serving("grpc-aio", str, store=url, service="bench")}
 
 
 def fill(store, size):
-    opened, answer = open_store(store.url), answers.encode(answers.Answer(200, b"x" * 200))
+    opened, answer = open_store(store.url, "bench"), answers.encode(answers.Answer(200, b"x" * 200))
     for _ in range(size // 1000):
-        opened.apply([Hold(os.urandom(32), b"owner", os.urandom(32), 10, 3600, answer) for _ in range(1000)])
+        opened.apply([Hold(os.urandom(32), bytes(16), os.urandom(32), 10, 3600, answer) for _ in range(1000)])
     opened.disconnect()
     assert store.count() == size
 

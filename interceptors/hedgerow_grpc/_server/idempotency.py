@@ -1,39 +1,45 @@
 """The interceptor of a blocking server that runs each keyed call once."""
 
-from typing import Any, Unpack
+import asyncio
+import functools
+from collections.abc import Callable
 
 import grpc
 
-from hedgerow._serving.idempotency.answers import Problem
-from hedgerow._serving.idempotency.gate import Caller, Gate, GateOptions
-from hedgerow_grpc._server.handlers import Behavior
-from hedgerow_grpc._server.keyed import KeyedCall, Recorder, Reply, keys_of
-from hedgerow_grpc._server.served import behavior_of
+from hedgerow.adapter.keys import Identity, KeyedService, Problem
+from hedgerow_grpc._server.keyed import Context, Handler, KeyedCall, Recorder, Reply, keys_of
+from hedgerow_grpc._server.methods import Behavior, behavior_of
 
 
-def _reply(call: KeyedCall, behavior: Behavior, request: Any, context: Any) -> Reply:
-    visit = call.visit(context)
-    if isinstance(visit, Problem):
-        return call.reply_for(visit)
-    if verdict := visit.admit(call.target, call.bodies):
+def reply_blocking(
+    call: KeyedCall,
+    behavior: Behavior,
+    request: object,
+    context: Context,
+    loop: asyncio.AbstractEventLoop | None = None,
+) -> Reply:
+    keyed = call.open()
+    if isinstance(keyed, Problem):
+        return call.reply_for(keyed)
+    if verdict := keyed.identify(context, loop) or keyed.admit(call.bodies):
         return call.reply_for(verdict)
-    recorder, response = Recorder(context, visit), None
+    recorder, response = Recorder(context, keyed), None
     try:
         with recorder.running():
             response = behavior(request, recorder)
         reply = recorder.reply(response)
-        visit.settle(call.record(reply))
+        keyed.finish(call.record(reply))
         return reply
     finally:
-        visit.settle()
+        keyed.finish()
         recorder.close()
 
 
-def keyed_blocking(call: KeyedCall, behavior: Behavior) -> Behavior:
+def keyed_blocking(behavior: Behavior, reply_to: Callable[[object, Context], Reply]) -> Behavior:
     """For a handler that runs on a thread: that of a blocking server, or a `def` one under asyncio."""
 
-    def handle(request: Any, context: Any) -> Any:
-        reply = _reply(call, behavior, request, context)
+    def handle(request: object, context: Context) -> object:
+        reply = reply_to(request, context)
         if reply.initial:
             context.send_initial_metadata(reply.initial)
         context.set_trailing_metadata(reply.trailers)
@@ -49,16 +55,55 @@ def keyed_blocking(call: KeyedCall, behavior: Behavior) -> Behavior:
 class IdempotencyInterceptor(grpc.ServerInterceptor):
     """Runs a unary call that has an `idempotency-key` once, and gives its repeats the same answer.
 
-    It goes after authentication and `ServerInterceptor`. `caller` maps the servicer context to the caller's
-    identity. The other settings are those of `hedgerow_http.IdempotencyMiddleware`.
+    It goes after authentication and `ServerInterceptor`.
+
+    Args:
+        store: Where records are kept: "sqlite:///PATH", or a redis://, rediss:// or unix:// URL.
+        caller: From the servicer context to the caller's identity, or None for an unknown caller. A replay
+            skips every check further in.
+        service: A name that keeps this service's records apart from others in the store. Redis needs one.
+        accept_loss: Allow a Redis that can forget keys, which then run again.
+        ttl: Seconds that a record is kept after its request ends.
+        lease: Seconds of silence after which a worker counts as dead.
+        max_body: The largest keyed request, in bytes.
+        max_answer: The largest answer that is stored, in bytes.
     """
 
-    def __init__(self, *, store: str, caller: Caller, **options: Unpack[GateOptions]) -> None:
-        self._gate = Gate(store, caller, **options)
+    def __init__(
+        self,
+        *,
+        store: str,
+        caller: Callable[[grpc.ServicerContext], Identity | None],
+        service: str | None = None,
+        accept_loss: bool = False,
+        ttl: float = 86400,
+        lease: float = 10.0,
+        max_body: int = 10 * 2**20,
+        max_answer: int = 10 * 2**20,
+    ) -> None:
+        self._service = KeyedService(
+            "grpc",
+            store=store,
+            caller=caller,
+            service=service,
+            accept_loss=accept_loss,
+            ttl=ttl,
+            lease=lease,
+            max_body=max_body,
+            max_answer=max_answer,
+            blocking=True,
+        )
 
-    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+    def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], "Handler | None"],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> "Handler | None":
         handler = continuation(handler_call_details)
-        if not (keys := keys_of(handler_call_details, handler)):
+        if handler is None or not (keys := keys_of(handler_call_details, handler)):
             return handler
-        call = KeyedCall(self._gate, keys, handler_call_details, handler)
-        return call.handler(keyed_blocking(call, behavior_of(handler)))
+        call, behavior = (
+            KeyedCall(self._service, keys, handler_call_details.method, handler),
+            behavior_of(handler),
+        )
+        return call.handler(keyed_blocking(behavior, functools.partial(reply_blocking, call, behavior)))

@@ -1,46 +1,42 @@
 """One incoming RPC with an idempotency key, as both servers see it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import grpc
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
-from hedgerow._base import wire
-from hedgerow._base.errors import ConfigError
-from hedgerow._base.outcome import GRPC_CODES
-from hedgerow._runtime.scope import remaining
-from hedgerow._serving.idempotency import answers
-from hedgerow._serving.idempotency.answers import Answer, Problem
-from hedgerow._serving.idempotency.gate import Gate, Visit
-from hedgerow._serving.idempotency.release import releasing
-from hedgerow._telemetry.log import logger
+from hedgerow import ConfigError, remaining
+from hedgerow.adapter.keys import Answer, KeyedRequest, KeyedService, Problem, idempotency_keys
 from hedgerow_grpc._client.methods import declared_safety
-from hedgerow_grpc._server.served import behavior_of
+from hedgerow_grpc._server.methods import Behavior, behavior_of
 from hedgerow_grpc._status import Pairs
 
 # Ignoring the key would let a caller that trusts it run the stream twice.
 _STREAM = Problem(501, "UNIMPLEMENTED", "An idempotency key is honoured only on a unary method.")
 # What the blocking server's `time_remaining` gives when there is no deadline.
 _NO_DEADLINE = float(2**63)
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+# grpcio gives a servicer context of three unrelated classes, depending on the server and the handler.
+Context: TypeAlias = Any
 
 
-def keys_of(details: Any, handler: Any) -> list[str]:
+def keys_of(details: grpc.HandlerCallDetails, handler: Handler) -> list[str]:
     """The keys that the call came with. Empty if it is to pass untouched."""
-    if handler is None:
-        return []
     if getattr(behavior_of(handler), "__module__", "").startswith("hedgerow_grpc."):
         raise ConfigError("IdempotencyInterceptor must be in the list once, and after ServerInterceptor")
-    keys = [value for key, value in details.invocation_metadata or () if key == wire.IDEMPOTENCY_KEY]
-    if not keys:
+    if not (keys := idempotency_keys(details.invocation_metadata or ())):
         return []
     declared = declared_safety(details.method.removeprefix("/"))
     return [] if declared == "read" or (declared and _is_stream(handler)) else keys
 
 
-def _is_stream(handler: Any) -> bool:
+def _is_stream(handler: Handler) -> bool:
     return bool(handler.request_streaming or handler.response_streaming)
 
 
@@ -57,18 +53,18 @@ class Reply(NamedTuple):
     details: str
     trailers: Pairs
     initial: Pairs = ()
-    response: Any = None
+    response: object = None
 
 
-def _stored(metadata: Pairs) -> answers.Pairs:
+def _stored(metadata: Pairs) -> list[tuple[str, str]]:
     return [(key, value.decode("latin-1") if isinstance(value, bytes) else value) for key, value in metadata]
 
 
-def _restored(pairs: answers.Pairs) -> Pairs:
+def _restored(pairs: Iterable[tuple[str, str]]) -> Pairs:
     return tuple((key, value.encode("latin-1") if key.endswith("-bin") else value) for key, value in pairs)
 
 
-def _message_class(name: str) -> Any:
+def _message_class(name: str) -> type[Message] | None:
     try:
         return message_factory.GetMessageClass(descriptor_pool.Default().FindMessageTypeByName(name))
     except KeyError:
@@ -76,19 +72,23 @@ def _message_class(name: str) -> Any:
 
 
 class KeyedCall:
-    def __init__(self, gate: Gate, keys: list[str], details: Any, handler: Any) -> None:
-        self.target = ("grpc", details.method)
+    """Translates one RPC's messages and metadata for a `KeyedRequest`."""
+
+    def __init__(
+        self, service: KeyedService[Context], keys: list[str], method: str, handler: Handler
+    ) -> None:
         self.bodies: list[bytes] = []
-        self._gate = gate
+        self._service = service
         self._keys = keys
+        self._method = method
         self._handler = handler
 
-    def handler(self, behavior: Callable[..., Any]) -> Any:
+    def handler(self, behavior: Behavior) -> Handler:
         if _is_stream(self._handler):
             return grpc.stream_unary_rpc_method_handler(behavior)
         return grpc.unary_unary_rpc_method_handler(behavior, self._deserialize, self._serialize)
 
-    def _deserialize(self, data: bytes) -> Any:
+    def _deserialize(self, data: bytes) -> object:
         deserialize = self._handler.request_deserializer
         request = deserialize(data) if deserialize else data
         # Encodings differ in the order of a map's entries. Our own may differ across a change of schema.
@@ -97,20 +97,20 @@ class KeyedCall:
             self.bodies.append(request.SerializePartialToString(deterministic=True))
         return request
 
-    def _serialize(self, response: Any) -> Any:
+    def _serialize(self, response: object) -> bytes:
         if isinstance(response, _Serialized):
             return response.data
         serialize = self._handler.response_serializer
-        return serialize(response) if serialize else response
+        return serialize(response) if serialize else cast(bytes, response)
 
-    def visit(self, context: Any) -> Visit | Problem:
+    def open(self) -> KeyedRequest[Context] | Problem:
         if _is_stream(self._handler):
             return _STREAM
         if not self.bodies:
             raise ConfigError("an interceptor before IdempotencyInterceptor dropped its request_deserializer")
-        if len(self.bodies[0]) > self._gate.max_body:
-            return self._gate.body_too_large
-        return self._gate.visit(self._keys, context)
+        if len(self.bodies[0]) > self._service.max_body:
+            return self._service.body_too_large
+        return KeyedRequest(self._service, self._keys, "POST", self._method)
 
     def record(self, reply: Reply) -> Answer:
         body, message_type, response = b"", "", reply.response
@@ -125,16 +125,13 @@ class KeyedCall:
     @staticmethod
     def reply_for(verdict: Answer | Problem) -> Reply:
         if isinstance(verdict, Problem):
-            advice = wire.grpc_advice(verdict.wait, verdict.stop)
-            if verdict.unprocessed:
-                advice.append((wire.UNPROCESSED, "true"))
-            return Reply(grpc.StatusCode[verdict.grpc_code], verdict.detail, tuple(advice))
+            return Reply(grpc.StatusCode[verdict.grpc_code], verdict.detail, tuple(verdict.headers))
         # Interceptors further out expect a message, as they got the first time.
         kind = _message_class(verdict.message_type)
         return Reply(
             grpc.StatusCode[str(verdict.status)],
             verdict.details,
-            (*_restored(verdict.trailers), (wire.REPLAYED, "true")),
+            _restored(verdict.trailers),
             _restored(verdict.headers),
             kind.FromString(verdict.body) if kind else _Serialized(verdict.body),
         )
@@ -145,10 +142,10 @@ class Recorder:
 
     _no_deadline: float | None = _NO_DEADLINE
 
-    def __init__(self, context: Any, visit: Visit) -> None:
+    def __init__(self, context: Context, keyed: KeyedRequest[Context]) -> None:
         self._context = context
-        self._visit = visit
-        self._code: Any = None
+        self._keyed = keyed
+        self._code: grpc.StatusCode | int | None = None
         self._details: str | bytes = ""
         self._initial: Pairs = ()
         self._trailers: Pairs = ()
@@ -170,8 +167,9 @@ class Recorder:
             self._callbacks.append(callback)
         return self._callbacks is not None
 
-    def send_initial_metadata(self, initial_metadata: Pairs) -> Any:
+    def send_initial_metadata(self, initial_metadata: Pairs) -> object:
         self._initial = tuple(initial_metadata or ())
+        return None
 
     def set_trailing_metadata(self, trailing_metadata: Pairs) -> None:
         self._trailers = tuple(trailing_metadata or ())
@@ -182,7 +180,7 @@ class Recorder:
     def set_code(self, code: grpc.StatusCode) -> None:
         self._code = code
 
-    def code(self) -> Any:
+    def code(self) -> grpc.StatusCode | int | None:
         return self._code
 
     def set_details(self, details: str) -> None:
@@ -205,7 +203,7 @@ class Recorder:
     def running(self) -> Iterator[None]:
         """Around the handler. An abort is an answer; any other error is left to the server."""
         try:
-            with releasing(self._visit.release):
+            with self._keyed.running():
                 yield
         except Exception:
             if self._aborted:
@@ -217,28 +215,23 @@ class Recorder:
                 self._context.set_details(self._details)
             raise
 
-    def reply(self, response: Any) -> Reply:
+    def reply(self, response: object) -> Reply:
         code = self._code or grpc.StatusCode.OK
         if isinstance(code, int):  # `grpc.aio` takes a number too
-            code = grpc.StatusCode[GRPC_CODES[code]]
-        # A refusal further down says nothing of what this handler has done.
-        unwanted, own = {wire.UNPROCESSED, wire.REPLAYED}, []
-        if self._visit.says_stop(code.name):
-            own = wire.grpc_advice(None, True)
-            unwanted.add(wire.PUSHBACK)
-        trailers = [(key, value) for key, value in self._trailers if key not in unwanted]
+            code = _CODES[code]
+        trailers = _restored(self._keyed.answer_headers(code.name, _stored(self._trailers)))
         details = self._details.decode() if isinstance(self._details, bytes) else self._details
-        return Reply(code, details, (*trailers, *own), self._initial, response)
+        return Reply(code, details, trailers, self._initial, response)
 
     def close(self) -> None:
         """For the handler, the RPC ends now."""
-        self._visit.end()
+        self._keyed.end()
         callbacks, self._callbacks = self._callbacks, None
         for callback in callbacks or ():
             try:
                 callback()
             except Exception:
-                logger.exception("a callback of a keyed RPC failed")
+                logging.getLogger("hedgerow").exception("a callback of a keyed RPC failed")
 
 
 grpc.ServicerContext.register(Recorder)

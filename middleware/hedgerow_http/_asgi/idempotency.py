@@ -3,23 +3,26 @@
 import asyncio
 import io
 import sys
-from collections.abc import Iterable
-from typing import Unpack
+from collections.abc import Awaitable, Callable, Iterable
 
-from hedgerow._base import wire
-from hedgerow._base.errors import ConfigError
-from hedgerow._serving.idempotency.answers import NO_ANSWER, OVERSIZED, Answer, Problem
-from hedgerow._serving.idempotency.gate import Caller, Gate, GateOptions, Visit
-from hedgerow._serving.idempotency.release import releasing
-from hedgerow._serving.request import current_request
-from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send, encoded, send_problem
+from hedgerow import ConfigError
+from hedgerow.adapter.keys import (
+    Answer,
+    Identity,
+    KeyedRequest,
+    KeyedService,
+    Problem,
+    idempotency_keys,
+    releasing,
+)
+from hedgerow_http._asgi.lifespan import run_lifespan
+from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send, send_problem
 from hedgerow_http._asgi.middleware import RESPONDER, HedgerowMiddleware
 from hedgerow_http._methods import DECLARED_SAFETY
 
 # How long a streamed answer goes on without learning that its client has left. An endless one must stop.
-STREAM_PATIENCE = 60.0
+_STREAM_SECONDS = 60.0
 
-_KEY = wire.IDEMPOTENCY_KEY.encode()
 _ADMITTED = "hedgerow.admitted"
 # These ways of answering would bypass the recording.
 _UNRECORDED = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
@@ -32,50 +35,90 @@ _WRONG_ORDER = (
 class IdempotencyMiddleware:
     """Runs a request that has an `Idempotency-Key` once, and gives its repeats the same answer.
 
-    It goes inside authentication and `HedgerowMiddleware`. `store` is "sqlite:///PATH" or "redis://...".
-    `caller` maps the ASGI scope to the caller's identity. Answers are kept for `ttl` seconds, and a worker
-    that is silent for `lease` seconds counts as dead. `max_body` and `max_answer` are in bytes.
+    It goes inside authentication and `HedgerowMiddleware`.
+
+    Args:
+        app: The ASGI application.
+        store: Where records are kept: "sqlite:///PATH", or a redis://, rediss:// or unix:// URL.
+        caller: From the ASGI scope to the caller's identity, or None for an unknown caller. It may be
+            async, and may raise Starlette's `HTTPException`. A replay skips every check further in.
+        service: A name that keeps this service's records apart from others in the store. Redis needs one.
+        accept_loss: Allow a Redis that can forget keys, which then run again.
+        ttl: Seconds that a record is kept after its request ends.
+        lease: Seconds of silence after which a worker counts as dead.
+        max_body: The largest keyed request, in bytes.
+        max_answer: The largest answer that is stored, in bytes.
     """
 
-    def __init__(self, app: App, *, store: str, caller: Caller, **options: Unpack[GateOptions]) -> None:
+    def __init__(
+        self,
+        app: App,
+        *,
+        store: str,
+        caller: Callable[[Scope], Identity | Awaitable[Identity | None] | None],
+        service: str | None = None,
+        accept_loss: bool = False,
+        ttl: float = 86400,
+        lease: float = 10.0,
+        max_body: int = 10 * 2**20,
+        max_answer: int = 10 * 2**20,
+    ) -> None:
         if isinstance(app, HedgerowMiddleware):
             raise ConfigError(_WRONG_ORDER)
         self.app = app
-        self._gate = Gate(store, caller, **options)
+        self._service = KeyedService(
+            "http",
+            store=store,
+            caller=caller,
+            service=service,
+            accept_loss=accept_loss,
+            ttl=ttl,
+            lease=lease,
+            max_body=max_body,
+            max_answer=max_answer,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await run_lifespan(self.app, scope, receive, send, before_shutdown=self._service.drain)
         if scope["type"] != "http" or _ADMITTED in scope:  # a mounted application may have the middleware too
             return await self.app(scope, receive, send)
-        keys = [value.decode("latin-1") for name, value in scope["headers"] if name.lower() == _KEY]
+        keys = idempotency_keys(_decoded(scope["headers"]))
         if not keys or DECLARED_SAFETY.get(scope["method"]) == "read":
             with releasing(None):  # a keyed handler may be calling this application in process
                 return await self.app(scope, receive, send)
 
-        visit = self._gate.visit(keys, scope)
-        if isinstance(visit, Problem):
-            return await _refuse(send, visit)
+        keyed = KeyedRequest(self._service, keys, scope["method"], scope["path"])
+        if problem := await _identify(keyed, scope):
+            return await _refuse(send, problem)
         body = await self._read_body(scope, receive)
         if not isinstance(body, bytes):
             return await _refuse(send, body) if body else None
-        target = (scope["method"], scope["path"], scope.get("query_string", b""))
-        verdict = await visit.admit_async(target, [body])
+        verdict = await keyed.admit_async([body], scope.get("query_string", b""))
         if verdict is None:
-            await _Recorder(visit, body, receive, send).run(self.app, scope)
+            await _Recorder(keyed, body, receive, send).run(self.app, scope)
         elif isinstance(verdict, Problem):
             await _refuse(send, verdict)
         else:
-            await _replay(send, verdict)
+            await send(
+                {
+                    "type": "http.response.start",
+                    "status": verdict.status,
+                    "headers": _encoded(verdict.headers),
+                }
+            )
+            await send({"type": "http.response.body", "body": verdict.body})
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | Problem | None:
         """None if the client leaves first. Nothing is claimed by then, so its retry runs."""
-        limit, declared = self._gate.max_body, _content_length(scope["headers"])
+        limit, declared = self._service.max_body, _content_length(scope["headers"])
         if declared is not None and declared > limit:
-            return self._gate.body_too_large
+            return self._service.body_too_large
         body = io.BytesIO()
         while (message := await receive())["type"] == "http.request":
             body.write(message.get("body", b""))
             if body.tell() > limit:
-                return self._gate.body_too_large
+                return self._service.body_too_large
             if not message.get("more_body"):
                 return body.getvalue()
         return None
@@ -86,28 +129,37 @@ def _content_length(headers: Iterable[tuple[bytes, bytes]]) -> float | None:
     return next(map(float, lengths), None)
 
 
+def _decoded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+
+
+def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+
+
+async def _identify(keyed: KeyedRequest[Scope], scope: Scope) -> Problem | None:
+    try:
+        return await keyed.identify_async(scope)
+    except Exception as error:
+        # The framework's own handler for this error is further in, and would never see it.
+        starlette = sys.modules.get("starlette.exceptions")
+        if starlette is None or not isinstance(error, starlette.HTTPException):
+            raise
+        return Problem(error.status_code, "UNKNOWN", error.detail, headers=[*(error.headers or {}).items()])
+
+
 async def _refuse(send: Send, problem: Problem) -> None:
-    headers = wire.http_advice(problem.wait, problem.stop)
-    if problem.unprocessed:
-        headers.append((wire.UNPROCESSED, "true"))
-    await send_problem(send, problem.http_status, problem.detail, headers)
-
-
-async def _replay(send: Send, answer: Answer) -> None:
-    pairs = [*answer.headers, (wire.REPLAYED, "true")]
-    headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
-    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-    await send({"type": "http.response.body", "body": answer.body})
+    await send_problem(send, problem.http_status, problem.detail, problem.headers)
 
 
 class _Misplaced:
-    """Stands where a `HedgerowMiddleware` further in looks for one further out, and stops it."""
+    """Takes the place of an outer `HedgerowMiddleware` in the scope, so that an inner one raises."""
 
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
+    def __init__(self, keyed: KeyedRequest[Scope]) -> None:
+        self._keyed = keyed
 
     def shorten(self, seconds: float) -> None:
-        self._visit.release()
+        self._keyed.release()
         raise ConfigError(_WRONG_ORDER)
 
 
@@ -117,8 +169,8 @@ class _Recorder:
     An answer of known length is held back until it is stored. A streamed one passes, all but its end.
     """
 
-    def __init__(self, visit: Visit, body: bytes, receive: Receive, send: Send) -> None:
-        self._visit = visit
+    def __init__(self, keyed: KeyedRequest[Scope], body: bytes, receive: Receive, send: Send) -> None:
+        self._keyed = keyed
         self._unread: bytes | None = body
         self._receive = receive
         self._send = send
@@ -134,21 +186,21 @@ class _Recorder:
 
     async def run(self, app: App, scope: Scope) -> None:
         # The scope is changed in place, because outer layers read what routing writes to it.
-        added = {_ADMITTED: True, RESPONDER: scope.get(RESPONDER) or _Misplaced(self._visit)}
+        added = {_ADMITTED: True, RESPONDER: scope.get(RESPONDER) or _Misplaced(self._keyed)}
         if extensions := scope.get("extensions"):
             added["extensions"] = {name: extensions[name] for name in extensions if name not in _UNRECORDED}
         before = {name: scope[name] for name in added if name in scope}
         scope.update(added)
         try:
-            with releasing(self._visit.release):
+            with self._keyed.running():
                 await app(scope, self._app_receives, self._app_sends)
         except Exception:
-            await self._finish(NO_ANSWER)
+            await self._finish(None)
             raise
         else:
-            await self._finish(self._answer() if self._complete and self._recording else NO_ANSWER)
+            await self._finish(self._answer() if self._complete and self._recording else None)
         finally:
-            self._visit.end()
+            self._keyed.end()
             self._stop_recording()
             for name in added:
                 scope.pop(name, None)
@@ -168,9 +220,7 @@ class _Recorder:
         elif self._recording and message["type"] == "http.response.body" and self._start:
             self._body.write(message.get("body", b""))
             self._complete = not message.get("more_body")
-            if self._body.tell() > self._visit.gate.max_answer:
-                await self._finish(OVERSIZED)
-            elif self._complete and not self._in_doubt:
+            if self._body.tell() > self._keyed.service.max_answer or (self._complete and not self._in_doubt):
                 await self._finish(self._answer())
             elif self._streamed and not self._complete:
                 await self._flush()
@@ -178,30 +228,21 @@ class _Recorder:
             await self._deliver(message)
 
     def _begin(self, start: Message) -> None:
-        # A refusal further down says nothing of what this handler has done.
-        unwanted, own = {wire.UNPROCESSED.encode(), wire.REPLAYED.encode()}, []
-        if self._visit.says_stop(start["status"]):
-            own = encoded(wire.http_advice(None, True))
-            unwanted.add(wire.SHOULD_RETRY.encode())
-        headers = [(name, value) for name, value in start.get("headers", ()) if name.lower() not in unwanted]
-        self._start = {**start, "headers": headers + own}
+        headers = _encoded(self._keyed.answer_headers(start["status"], _decoded(start.get("headers", ()))))
+        self._start = {**start, "headers": headers}
         self._streamed = _content_length(headers) is None
         self._in_doubt = start["status"] == 500 and sys.exception() is not None
         if self._streamed:
             loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(STREAM_PATIENCE, self._may_see_client_leave.set)
+            self._timer = loop.call_later(_STREAM_SECONDS, self._may_see_client_leave.set)
 
-    def _answer(self) -> Answer | bytes:
-        status, request = self._start["status"], current_request()
-        if status == 500 and request is not None and request.error is not None:
-            return NO_ANSWER  # the handler raised, and Django caught it
-        headers = [(key.decode("latin-1"), value.decode("latin-1")) for key, value in self._start["headers"]]
-        return Answer(status, self._body.getvalue(), headers)
+    def _answer(self) -> Answer:
+        return Answer(self._start["status"], self._body.getvalue(), _decoded(self._start["headers"]))
 
-    async def _finish(self, outcome: Answer | bytes) -> None:
+    async def _finish(self, answer: Answer | None) -> None:
         if self._recording:
             self._recording = False
-            await self._visit.settle_async(outcome)
+            await self._keyed.finish_async(answer)
             if self._start:
                 await self._flush()
             self._stop_recording()

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hedgerow._serving.idempotency import claim, keyed, sqlite, worker
 from tests.serving.idempotency import servers
-from tests.serving.idempotency.stores import STORES
+from tests.serving.idempotency.stores import STORES, UNSYNCED, Redis, Sqlite
 from tests.support import eventually
 
 
@@ -32,15 +33,46 @@ class Work:
         return task
 
 
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    """Only waits that decide no outcome. A test that needs a timeout to pass shortens that one itself."""
+    monkeypatch.setattr(claim, "_RETRY_PAUSE", 0.03)
+    monkeypatch.setattr(sqlite, "_BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 0.5)
+
+
+@pytest.fixture
+def short_write_timeout(monkeypatch):
+    monkeypatch.setattr(keyed, "_WRITE_TIMEOUT", 0.05)
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    with contextlib.closing(Redis(tmp_path_factory.mktemp("redis"), UNSYNCED)) as server:
+        yield server
+
+
 @pytest.fixture(params=STORES)
 def store(request, tmp_path):
-    with contextlib.closing(STORES[request.param](tmp_path)) as made:
-        yield made
+    if request.param == "sqlite":
+        yield Sqlite(tmp_path)
+        return
+    server = request.getfixturevalue("shared_redis")
+    server.use_next_database()
+    with server.client:
+        yield server
 
 
 @pytest.fixture(params=servers.KINDS)
 def kind(request):
     return request.param
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    """The file to which a worker process adds a line for each run."""
+    (path := tmp_path / "ledger").touch()
+    return path
 
 
 @pytest.fixture

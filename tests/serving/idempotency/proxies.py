@@ -4,13 +4,24 @@ import asyncio
 import contextlib
 import itertools
 
+import anyio.from_thread
 import grpc
+
+
+@contextlib.contextmanager
+def in_a_thread(proxy):
+    """For a proxy of Redis, which a server asks at start-up, from the test's own event loop."""
+    with (
+        anyio.from_thread.start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(proxy) as port,
+    ):
+        yield port
 
 
 @contextlib.asynccontextmanager
 async def tcp_proxy(ports, drops):
     """For protocols that take turns. `drops` is given the request. Yields the proxy's port."""
-    turns, connections = itertools.cycle(ports), set()
+    turns, connections = itertools.count(), set()
 
     async def connect(client_reader, client_writer):
         connections.add(asyncio.current_task())
@@ -23,7 +34,7 @@ async def tcp_proxy(ports, drops):
                     writer.write(data)
 
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(client_writer):
-            reader, writer = await asyncio.open_connection("127.0.0.1", next(turns))
+            reader, writer = await asyncio.open_connection("127.0.0.1", ports[next(turns) % len(ports)])
             uploading = asyncio.create_task(upload())
             with contextlib.closing(writer), contextlib.ExitStack() as ending:
                 ending.callback(uploading.cancel)

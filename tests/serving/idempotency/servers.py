@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
+import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,14 +17,17 @@ import hedgerow_grpc
 from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware
 from protos.witness_pb2 import Note
 from tests.support.adapters import GrpcAdapter, HttpAdapter
-from tests.support.servers import Seen, uvicorn_serving
+from tests.support.servers import Seen
 from tests.support.witness import ANSWERS
 
 KINDS = ("asgi", "asgi-around", "grpc", "grpc-aio", "grpc-aio-def")
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 STATUSES = ANSWERS | {
     "bad_key": (400, "INVALID_ARGUMENT"),
     "no_caller": (403, "UNAUTHENTICATED"),
+    "unauthenticated": (401, "UNAUTHENTICATED"),
+    "forbidden": (403, "PERMISSION_DENIED"),
     "too_large": (413, "RESOURCE_EXHAUSTED"),
     "reused": (422, "INVALID_ARGUMENT"),
     "unknown": (500, "UNKNOWN"),
@@ -105,8 +110,22 @@ def hedgerow_client(kind, addresses, policy):
 
 @contextlib.asynccontextmanager
 async def http_serving(app):
-    async with uvicorn_serving(app) as origin, httpx.AsyncClient(base_url=origin, verify=False) as client:
-        yield Http(origin, client)
+    """Without uvicorn's main loop and its shutdown, which sleep for longer than most of these tests take."""
+    config = uvicorn.Config(app, host="127.0.0.1", port=0, log_config=None, lifespan="off", ws="none")
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup()
+    origin = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+    try:
+        async with httpx.AsyncClient(base_url=origin, verify=_NO_TLS) as client:
+            yield Http(origin, client)
+    finally:
+        server.servers[0].close()
+        for connection in list(server.server_state.connections):
+            connection.shutdown()
+        async with asyncio.timeout(30):
+            await asyncio.gather(*server.server_state.tasks)
 
 
 @contextlib.asynccontextmanager
@@ -129,7 +148,7 @@ def grpc_package(kind):
 
 def serving(kind, work, *, outer=(), **options):
     """`work(text)` gives a text or a `Failing`. `outer` is the options of Hedgerow's layer, or None."""
-    return (_grpc if kind.startswith("grpc") else _asgi)(kind, work, outer, options)
+    return (_grpc if kind.startswith("grpc") else _asgi)(kind, work, outer, {"service": "shop"} | options)
 
 
 def _asgi(kind, work, outer, options):
@@ -148,6 +167,8 @@ def _asgi(kind, work, outer, options):
             app.add_middleware(layer, **settings)
         else:
             app = layer(app, **settings)
+    if kind == "asgi":
+        app.middleware_stack = app.build_middleware_stack()  # as the lifespan event would
     return http_serving(app)
 
 

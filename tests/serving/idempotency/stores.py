@@ -1,6 +1,7 @@
 """Real stores that a test can take away and bring back."""
 
 import contextlib
+import itertools
 import signal
 import sqlite3
 import subprocess
@@ -11,6 +12,8 @@ import redis
 from tests.support import free_port, program
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
+# Enough to outlast a kill, which is all that the tests do to it.
+UNSYNCED = ("--appendonly", "yes", "--appendfsync", "no", "--databases", "1000")
 
 
 class Sqlite:
@@ -46,11 +49,16 @@ class Sqlite:
 class Redis:
     def __init__(self, folder, settings=DURABLE):
         self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}"
-        self.client = redis.Redis.from_url(self.url)
+        self._databases = itertools.count()
+        self.use_next_database()
         self._command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
         self._command += ["--dir", str(folder), "--save", "", *settings]
         self.start()
+
+    def use_next_database(self):
+        """Tests share a server, and the workers of an earlier one may still be writing to its database."""
+        self.url = f"redis://127.0.0.1:{self.port}/{next(self._databases)}"
+        self.client = redis.Redis.from_url(self.url)
 
     def start(self):
         self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
@@ -65,6 +73,15 @@ class Redis:
         self.client.close()
         self._process.kill()
         self._process.wait()
+
+    @contextlib.contextmanager
+    def configured(self, name, value):
+        before = self.client.config_get(name)[name]
+        self.client.config_set(name, value)
+        try:
+            yield
+        finally:
+            self.client.config_set(name, before)
 
     @contextlib.contextmanager
     def down(self):

@@ -12,7 +12,8 @@ from starlette.responses import FileResponse, RedirectResponse, Response, Stream
 from starlette.routing import Mount, Route
 
 import hedgerow
-from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware, _idempotency
+from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware
+from hedgerow_http._asgi import idempotency
 from tests.serving.idempotency.servers import http_serving
 from tests.serving.idempotency.test_protocol import settled
 from tests.support import eventually
@@ -27,7 +28,9 @@ def runs():
 
 @pytest.fixture
 def keyed(store):
-    return lambda app, **options: IdempotencyMiddleware(app, store=store.url, caller=lambda _: 1, **options)
+    return lambda app, **options: IdempotencyMiddleware(
+        app, store=store.url, service="shop", caller=lambda _: 1, **options
+    )
 
 
 @pytest.fixture
@@ -175,7 +178,7 @@ async def test_an_endless_stream_stops_some_time_after_its_client_leaves(serve, 
             yield b"."
             await asyncio.sleep(0.01)
 
-    monkeypatch.setattr(_idempotency, "STREAM_PATIENCE", 0.2)
+    monkeypatch.setattr(idempotency, "_STREAM_SECONDS", 0.2)
     server = await serve(lambda: StreamingResponse(chunks()))
     await leave_after_first_chunk(server)
     assert (await settled(server)).outcome_unknown and len(runs) == 1

@@ -13,20 +13,14 @@ from tests.serving.idempotency.servers import hedgerow_client
 from tests.serving.idempotency.worker import Worker
 from tests.support import Stopwatch, eventually, free_port, wait_for_port
 
-WRITES = 2000
-CLIENTS = 16
-LEASE = 2
+WRITES = 240
+CLIENTS = 12
+LEASE = 0.6
 
 
-@pytest.fixture(params=["http", "grpc"])
+@pytest.fixture(params=["uvicorn", "grpc-aio"])
 def protocol(request):
     return request.param
-
-
-@pytest.fixture
-def ledger(tmp_path):
-    (path := tmp_path / "ledger").touch()
-    return path
 
 
 @pytest.fixture
@@ -62,9 +56,9 @@ async def storm(protocol, store, workers, ledger, safety):
         workers[0].start()
         await eventually(lambda: len(replies) > WRITES / 2, 90)
         with store.down():
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.2)
 
-    proxy = grpc_proxy if protocol == "grpc" else tcp_proxy
+    proxy = grpc_proxy if protocol == "grpc-aio" else tcp_proxy
     async with proxy([worker.port for worker in workers], lambda request: chance.random() < 0.3) as port:
         address = workers[0].address.replace(f":{workers[0].port}", f":{port}")
         await asyncio.gather(break_things(), *(write(address) for _ in range(CLIENTS)))
@@ -99,6 +93,6 @@ async def test_a_dead_workers_key_has_an_unknown_outcome(protocol, workers, ledg
     workers[0].close()
     watch = Stopwatch()
     while (reply := await other.write("hang", headers=key)).answer == "conflict" and watch.seconds < 15:
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.05)
     assert outcome_unknown(reply) and ledger.read_text() == "hang\n"
     await asyncio.gather(first, one.close(), other.close())

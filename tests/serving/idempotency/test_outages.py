@@ -1,19 +1,24 @@
 """Stores that are down, slow or full."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
 
-from hedgerow._serving.idempotency import gate, keeper, sqlite
+from hedgerow._base import wire
+from hedgerow._serving.idempotency import claim, sqlite, worker
 from tests.serving.idempotency import servers
-from tests.serving.idempotency.proxies import tcp_proxy
+from tests.serving.idempotency.proxies import in_a_thread, tcp_proxy
+from tests.serving.idempotency.stores import UNSYNCED, Redis
 from tests.serving.idempotency.test_protocol import settled
 from tests.support import Stopwatch, eventually
 
 pytestmark = pytest.mark.parametrize("kind", ["asgi", "grpc"])
 redis_only = pytest.mark.parametrize("store", ["redis"], indirect=True)
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+
+HURRIED = [("x-request-timeout-ms", "300")]
 
 
 def refused(got):
@@ -23,11 +28,12 @@ def refused(got):
 async def test_with_no_store_the_handler_does_not_run(start, store, work):
     server = await start()
     await server.ask("warm")
-    with store.stalled():
+    with store.stalled(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(claim, "_STORE_TIMEOUT", 0.8)
         watch, request = Stopwatch(), asyncio.create_task(server.ask())
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.05)
         assert (await server.ask(None, "jam")).means("ok") and not request.done()
-        assert refused(await request) and 4 < watch.seconds < 10
+        assert refused(await request) and 0.7 < watch.seconds < 4
     assert work.runs == ["tea", "jam"]
     # The claim that was given up lands now, and must not keep the key.
     assert (await settled(await start())).text == "tea #3"
@@ -55,15 +61,16 @@ async def test_a_handler_does_not_start_after_its_callers_deadline(start, store,
     server = await start()
     await server.ask("warm")
     with store.stalled():
-        request = asyncio.create_task(server.ask(headers=[("x-request-timeout-ms", "300")]))
+        request = asyncio.create_task(server.ask(headers=HURRIED))
         await asyncio.wait([request], timeout=3)
     assert refused(await request) and len(work.runs) == 1
     assert (await settled(server)).text == "tea #2"
 
 
 @sqlite_only
-async def test_a_caller_with_under_a_second_learns_of_a_dead_worker(start, store, work):
-    hurried = [("x-request-timeout-ms", "800")]
+async def test_a_caller_with_no_time_for_a_recheck_learns_of_a_dead_worker(start, store, work, monkeypatch):
+    monkeypatch.setattr(claim, "_RECHECK_AFTER", 0.5)
+    hurried = [("x-request-timeout-ms", "500")]
     await (await start()).ask()
     store.execute("UPDATE hedgerow_keys SET answer = NULL, lease_ends = lease_ends - 60")
     server = await start()
@@ -74,7 +81,7 @@ async def test_a_caller_with_under_a_second_learns_of_a_dead_worker(start, store
     assert (await server.ask(headers=hurried)).outcome_unknown and len(work.runs) == 1
 
 
-async def test_an_answer_waits_for_the_store_and_outlasts_its_lease(start, store, work):
+async def test_an_answer_waits_for_the_store_and_outlasts_its_lease(start, store, work, short_write_timeout):
     one, other = await start(lease=0.3), await start(lease=0.3)
     await other.ask("warm")
     request = await work.hold(one.ask())
@@ -86,9 +93,12 @@ async def test_an_answer_waits_for_the_store_and_outlasts_its_lease(start, store
     assert (await settled(other)).text == "tea #2"
 
 
-@pytest.mark.parametrize(("outage", "time_left"), [(0.8, "30000"), (2, "1000")])
-async def test_a_living_handler_is_not_taken_for_dead_after_an_outage(start, store, work, outage, time_left):
-    one, other = await start(lease=0.6), await start(lease=0.6)
+@pytest.mark.parametrize(("outage", "time_left"), [(0.4, "30000"), (1.1, "600")])
+async def test_a_living_handler_is_not_taken_for_dead_after_an_outage(
+    start, store, work, monkeypatch, outage, time_left
+):
+    monkeypatch.setattr(claim, "_RECHECK_AFTER", 0.6)
+    one, other = await start(lease=0.3), await start(lease=0.3)
     await other.ask("warm")
     request = await work.hold(one.ask())
     with store.down():
@@ -101,11 +111,11 @@ async def test_a_living_handler_is_not_taken_for_dead_after_an_outage(start, sto
 async def test_a_blocked_event_loop_costs_no_lease(start, work):
     one, other = await start(lease=0.6), await start(lease=0.6)
     request = await work.hold(one.ask())
-    time.sleep(1)
+    time.sleep(0.7)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hedgerow._serving.idempotency.claim._SECOND_LOOK", 0)  # a lapse would be final
+        patch.setattr(claim, "_RECHECK_AFTER", 0)  # a lapse would be final
         got = await other.ask()
-    assert got.means("conflict") and got.wait >= 2
+    assert got.means("conflict") and got.wait >= 1.4
     work.proceed.set()
     await request
 
@@ -119,8 +129,9 @@ async def test_a_lost_reply_from_redis_changes_nothing(stack, kind, store, work,
         scripts.extend([request] * (b"EVAL" in request))
         return b"EVAL" in request and len(scripts) == lost
 
-    port = await stack.enter_async_context(tcp_proxy([store.port], drops))
-    server = await stack.enter_async_context(servers.serving(kind, work, store=f"redis://127.0.0.1:{port}"))
+    port = stack.enter_context(in_a_thread(tcp_proxy([store.port], drops)))
+    url = store.url.replace(f":{store.port}", f":{port}")
+    server = await stack.enter_async_context(servers.serving(kind, work, store=url))
     assert (await server.ask()).text == "tea #1"
     await eventually(lambda: len(scripts) == 3)
     assert (await server.ask()).replayed and len(work.runs) == 1
@@ -130,14 +141,66 @@ async def test_a_lost_reply_from_redis_changes_nothing(stack, kind, store, work,
 async def test_a_full_redis_refuses_new_keys_and_replays_old_ones(start, store, work, caplog):
     server = await start()
     await server.ask("old")
-    store.client.config_set("maxmemory", 1)
-    assert refused(await server.ask(headers=[("x-request-timeout-ms", "300")]))
-    assert (await server.ask("old")).replayed and len(work.runs) == 1
-    assert "OutOfMemory" in caplog.text
+    with store.configured("maxmemory", 1):
+        assert refused(await server.ask(headers=HURRIED))
+        assert (await server.ask("old")).replayed and len(work.runs) == 1
+    assert "out of memory" in caplog.text
+
+
+@redis_only
+async def test_a_demoted_primary_is_left_for_the_new_one(stack, kind, store, work, tmp_path, caplog):
+    """The proxy is the name that leads to the primary: open connections stay with the old one."""
+    demoted = stack.enter_context(contextlib.closing(Redis(tmp_path, UNSYNCED)))
+    ports = [demoted.port]
+    port = stack.enter_context(in_a_thread(tcp_proxy(ports, lambda request: False)))
+    url = store.url.replace(f":{store.port}", f":{port}")
+    server = await stack.enter_async_context(servers.serving(kind, work, store=url))
+    running = await work.hold(server.ask("keeps the connection open"))
+    demoted.client.replicaof("127.0.0.1", store.port)
+    ports[0] = store.port
+    work.proceed.set()
+    assert (await running).means("ok") and (await server.ask()).means("ok") and len(work.runs) == 2
+    assert "READONLY" in caplog.text
+
+
+@redis_only
+@pytest.mark.parametrize("command", ["TIME", "HSET", "PEXPIRE", "EVAL"])
+async def test_a_command_that_an_acl_denies_is_named(stack, kind, store, work, caplog, command):
+    user = ("ACL", "SETUSER", "SECRET-user")
+    store.client.execute_command(*user, "on", ">SECRET", "~*", "+@all", f"-{command}")
+    url = store.url.replace("//", "//SECRET-user:SECRET@")
+    server = await stack.enter_async_context(servers.serving(kind, work, store=url))
+    assert refused(await server.ask(headers=HURRIED)) and work.runs == []
+    assert f"Redis refused {command}: the user's ACL denies it" in caplog.text and "SECRET" not in caplog.text
+    store.client.execute_command(*user, "+@all")
+    assert (await settled(server)).text == "tea #1"
+
+
+@redis_only
+async def test_a_redis_that_turns_out_to_forget_is_refused_until_it_is_put_right(start, store, work, caplog):
+    with store.down():
+        server = await start()
+    with store.configured("maxmemory", "1gb"), store.configured("maxmemory-policy", "allkeys-lru"):
+        assert refused(await server.ask(headers=HURRIED)) and work.runs == []
+    assert "maxmemory-policy noeviction" in caplog.text
+    assert (await server.ask()).text == "tea #1"
 
 
 @sqlite_only
-async def test_a_full_disk_causes_no_second_run(start, work, monkeypatch, caplog):
+@pytest.mark.parametrize("outer", [(), None], ids=["behind-hedgerow", "alone"])
+async def test_a_refusal_names_the_request_that_it_refuses(start, kind, store, monkeypatch, outer):
+    monkeypatch.setattr(claim, "_STORE_TIMEOUT", 0.05)
+    server = await start(outer=outer)
+    with store.down():
+        got = await server.ask()
+    path = "/witness.Witness/Write" if kind == "grpc" else "/write"
+    assert refused(got) and got.headers["x-request-refused"] == wire.request_digest("POST", path)
+
+
+@sqlite_only
+async def test_a_full_disk_causes_no_second_run(start, store, work, monkeypatch, caplog):
+    monkeypatch.setattr(claim, "_RECHECK_AFTER", 0.1)
+
     def connected(self, connect=sqlite.SqliteStore._connected):
         # SQLite's own limit fails a write just as a full disk does.
         (database := connect(self)).execute(f"PRAGMA max_page_count = {pages}")
@@ -151,26 +214,25 @@ async def test_a_full_disk_causes_no_second_run(start, work, monkeypatch, caplog
     assert (await settled(other)).outcome_unknown
     assert (await one.ask()).replayed and "SQLITE_FULL" in caplog.text
     pages = 1000
-    await asyncio.sleep(0.3)
+    await eventually(lambda: store.execute("SELECT 1 FROM hedgerow_keys WHERE answer NOT NULL"))
     assert (await other.ask()).text == "x" * 100_000
     assert len(work.runs) == 1
 
 
 @sqlite_only
 async def test_a_file_that_vanishes_is_not_made_afresh(start, store, work, monkeypatch):
-    monkeypatch.setattr(keeper, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 0.05)
     server = await start()
     await server.ask()
     await eventually(lambda: list(store.path.parent.iterdir()) == [store.path])
     store.path.unlink()
-    assert refused(await server.ask(headers=[("x-request-timeout-ms", "300")]))
+    assert refused(await server.ask(headers=HURRIED))
     assert len(work.runs) == 1
 
 
 @pytest.mark.parametrize("limit", ["MOST_CLAIMS", "MOST_UNSTORED_BYTES"])
-async def test_the_backlog_has_a_limit(start, store, work, monkeypatch, limit):
-    monkeypatch.setattr(keeper, limit, 1)
-    monkeypatch.setattr(gate, "_WRITE_PATIENCE", 0.05)
+async def test_the_backlog_has_a_limit(start, store, work, monkeypatch, short_write_timeout, limit):
+    monkeypatch.setattr(worker, limit, 1)
     server = await start()
     request = await work.hold(server.ask())
     with store.stalled():

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import hedgerow
+from hedgerow._serving.idempotency import claim
 from tests.serving.idempotency.servers import Failing, hedgerow_client
 from tests.support import eventually
 
@@ -58,6 +59,12 @@ async def test_an_empty_identity_is_an_unknown_caller(start, work):
     assert len(work.runs) == 1
 
 
+async def test_two_services_that_share_a_store_both_run(start, work):
+    orders, billing = await start(service="orders"), await start(service="billing")
+    for _ in range(2):
+        assert [(await each.ask()).text for each in (orders, billing)] == ["tea #1", "tea #2"]
+
+
 async def test_twenty_at_once_cause_one_run(start, work):
     workers = [await start(), await start()]
     work.proceed.clear()
@@ -74,11 +81,13 @@ async def test_twenty_at_once_cause_one_run(start, work):
 async def test_errors_are_stored_and_only_a_retryable_one_says_stop(start, work):
     server = await start(outer=None)
     hints = {"retry-after": "1", "grpc-retry-pushback-ms": "5", "x-request-unprocessed": "true"}
+    hints["x-request-refused"] = "0123456789abcdef"
     for answer in ("not_found", "conflict", "rate_limited", "internal", "unavailable"):
         work.then = lambda text, answer=answer: Failing(answer, hints)
         for got, replayed in [(await server.ask(answer), False), (await server.ask(answer), True)]:
             assert got.means(answer) and got.text == "failed" and got.headers["x-own"] == "kept"
             assert (got.replayed, got.stop, got.unprocessed) == (replayed, answer != "not_found", False)
+            assert "x-request-refused" not in got.headers
     assert len(work.runs) == 5
 
 
@@ -106,20 +115,23 @@ async def test_a_released_key_runs_afresh(start, work, raises):
 async def test_the_handler_outlives_its_caller_and_its_deadline(start, work):
     server = await start(outer={"timeout": 100})
     work.then = lambda text: f"{hedgerow.remaining() > 50}"
-    request = await work.hold(server.ask(headers=[("x-request-timeout-ms", "400")]))
-    await asyncio.sleep(0.45)
+    request = await work.hold(server.ask(headers=[("x-request-timeout-ms", "300")]))
+    await asyncio.sleep(0.3)
     request.cancel()
-    await asyncio.sleep(0.1)
+    await asyncio.sleep(0.07)
     work.proceed.set()
     got = await settled(server)
     assert (got.text, got.replayed, len(work.runs)) == ("True", True, 1)
 
 
-async def test_a_handler_outlasts_the_attempt_timeout_and_its_lease(start, kind, work):
+async def test_a_handler_outlasts_the_attempt_timeout_and_its_lease(start, kind, work, monkeypatch):
     """The retries go to another worker, which knows of the handler only from its lease."""
-    one, other = await start(lease=0.6), await start(lease=0.6)
-    work.then = lambda text: time.sleep(2) or "slow"
-    policy = hedgerow.Policy(safety="keyed", attempt_timeout=0.8, retry=hedgerow.Retry(attempts=5))
+    monkeypatch.setattr(claim, "_LONGEST_HINT", 0.15)
+    one, other = await start(lease=0.2), await start(lease=0.2)
+    work.then = lambda text: time.sleep(0.4) or "slow"
+    policy = hedgerow.Policy(
+        safety="keyed", attempt_timeout=0.25, retry=hedgerow.Retry(attempts=50), budget=None
+    )
     client = hedgerow_client(kind, [one.address, other.address], policy)
     reply = await client.write("tea", headers=ANN)
     await client.close()

@@ -1,65 +1,127 @@
-"""A server process to kill: `python -m tests.serving.idempotency.worker PROTOCOL PORT STORE LEDGER LEASE`."""
+"""A server process to kill or to stop, which exits the way its server's own examples do.
+
+Each run of its handler adds the request's text to the ledger. The text "hang" then waits for the file
+LEDGER.go, and adds "finished". The program's own clean-up adds "closed".
+"""
 
 import asyncio
+import multiprocessing
 import os
-import subprocess
-import sys
+import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
+import hypercorn.asyncio
 import uvicorn
 
 import hedgerow_grpc
+from hedgerow._serving.idempotency import claim, keyed, sqlite
 from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware
 from protos.witness_pb2 import Note
 
+GRACE = 30
+
+# Importing the servers takes far longer than any of these processes lives, so it is done once.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload([__name__, "redis"])
+
 
 class Worker:
-    def __init__(self, protocol, port, store, ledger, lease):
+    def __init__(self, kind, port, store, ledger, lease=10, grace=GRACE):
         self.port = port
-        self.address = f"{'' if protocol == 'grpc' else 'http://'}127.0.0.1:{port}"
-        self._command = [sys.executable, "-m", __name__, *map(str, (protocol, port, store, ledger, lease))]
+        self.address = f"{'' if kind.startswith('grpc') else 'http://'}127.0.0.1:{port}"
+        self._arguments = (kind, port, store, str(ledger), lease, grace)
         self.start()
 
     def start(self):
-        self._process = subprocess.Popen(self._command, cwd=Path(__file__).parents[3])
+        self.process = _PROCESSES.Process(target=_main, args=self._arguments)
+        self.process.start()
 
     def close(self):
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.join()
 
 
-async def serve(protocol, port, store, ledger, lease):
-    descriptor = os.open(ledger, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    settings = {"store": store, "caller": lambda source: "ann", "lease": float(lease)}
+class _Shop:
+    def __init__(self, ledger):
+        self._ledger = ledger
+        self._descriptor = os.open(ledger, os.O_WRONLY | os.O_APPEND)
 
-    async def work(text):
-        os.write(descriptor, f"{text}\n".encode())
-        await asyncio.sleep(60 if text == "hang" else 0.01)
+    def note(self, line):
+        os.write(self._descriptor, f"{line}\n".encode())
+
+    async def _hang(self):
+        while not os.path.exists(f"{self._ledger}.go"):
+            await asyncio.sleep(0.01)
+        self.note("finished")
+
+    async def work(self, text):
+        self.note(text)
+        # In a task, since a loop that closes cancels those too.
+        await asyncio.create_task(self._hang() if text == "hang" else asyncio.sleep(0.01))
         return f"{text} done"
 
-    async def app(scope, receive, send):
-        answer = (await work((await receive())["body"].decode())).encode()
+    async def http_only(self, scope, receive, send):
+        if scope["type"] != "http":
+            raise ValueError("as Django does")
+        answer = (await self.work((await receive())["body"].decode())).encode()
         headers = [(b"content-length", b"%d" % len(answer))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": answer})
 
-    async def write(request, context):
-        return Note(text=await work(request.text))
+    async def app(self, scope, receive, send):
+        if scope["type"] == "http":
+            return await self.http_only(scope, receive, send)
+        await receive()
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        self.note("closed")
+        await send({"type": "lifespan.shutdown.complete"})
 
-    if protocol == "http":
-        keyed = HedgerowMiddleware(IdempotencyMiddleware(app, **settings))
-        config = uvicorn.Config(keyed, host="127.0.0.1", port=int(port), lifespan="off", log_config=None)
-        return await uvicorn.Server(config).serve()
-    layers = [hedgerow_grpc.aio.ServerInterceptor(), hedgerow_grpc.aio.IdempotencyInterceptor(**settings)]
-    server = grpc.aio.server(ThreadPoolExecutor(1), interceptors=layers)
-    handlers = {"Write": grpc.unary_unary_rpc_method_handler(write, Note.FromString, Note.SerializeToString)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("witness.Witness", handlers)])
+    async def write(self, request, context):
+        return Note(text=await self.work(request.text))
+
+    def write_blocking(self, request, context):
+        return asyncio.run(self.write(request, context))
+
+
+def _grpc_server(grpc_module, package, behavior, port, settings):
+    layers = [package.ServerInterceptor(), package.IdempotencyInterceptor(**settings)]
+    handler = grpc.unary_unary_rpc_method_handler(behavior, Note.FromString, Note.SerializeToString)
+    service = grpc.method_handlers_generic_handler("witness.Witness", {"Write": handler})
+    server = grpc_module.server(ThreadPoolExecutor(4), [service], layers)
     server.add_insecure_port(f"127.0.0.1:{port}")
+    return server
+
+
+async def _serve_aio(kind, shop, port, settings, grace):
+    behavior = shop.write_blocking if kind == "grpc-aio-def" else shop.write
+    server, stopping = _grpc_server(grpc.aio, hedgerow_grpc.aio, behavior, port, settings), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     await server.start()
-    await server.wait_for_termination()
+    await stopping.wait()
+    stop = asyncio.create_task(server.stop(grace))
+    await (server.wait_for_termination() if kind == "grpc-aio-waiting" else stop)
+    shop.note("closed")
 
 
-if __name__ == "__main__":
-    asyncio.run(serve(*sys.argv[1:]))
+def _main(kind, port, store, ledger, lease, grace):
+    claim._RETRY_PAUSE, claim._SHORTEST_HINT, claim._RECHECK_AFTER = 0.03, 0.03, min(lease, 1.0)
+    keyed._WRITE_TIMEOUT, sqlite._BUSY_SECONDS = 0.2, 0.05
+    shop = _Shop(ledger)
+    settings = {"store": store, "service": "shop", "caller": lambda source: "ann", "lease": lease}
+    if kind == "grpc":
+        server = _grpc_server(grpc, hedgerow_grpc, shop.write_blocking, port, settings)
+        signal.signal(signal.SIGTERM, lambda *_: server.stop(grace))
+        server.start()
+        server.wait_for_termination()
+    elif kind.startswith("grpc"):
+        asyncio.run(_serve_aio(kind, shop, port, settings, grace))
+    else:
+        inner = shop.http_only if kind.endswith("no-lifespan") else shop.app
+        app = HedgerowMiddleware(IdempotencyMiddleware(inner, **settings))
+        if kind == "hypercorn":
+            options = {"bind": f"127.0.0.1:{port}", "graceful_timeout": grace, "errorlog": None}
+            asyncio.run(hypercorn.asyncio.serve(app, hypercorn.Config.from_mapping(options)))
+        else:
+            uvicorn.run(app, host="127.0.0.1", port=port, log_config=None, ws="none")

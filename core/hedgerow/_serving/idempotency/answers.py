@@ -12,7 +12,7 @@ Pairs = Sequence[tuple[str, str]]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Answer:
-    """Bytes in `headers` and `trailers` are held as Latin-1."""
+    """A handler's answer. Bytes in `headers` and `trailers` are held as Latin-1."""
 
     status: Status
     body: bytes = b""
@@ -23,12 +23,15 @@ class Answer:
 
 
 class Problem(NamedTuple):
+    """An answer of our own, given in place of running the handler. `headers` are trailers on gRPC."""
+
     http_status: int
     grpc_code: str
     detail: str
     wait: float | None = None
     stop: bool = False
     unprocessed: bool = False
+    headers: Pairs = ()
 
 
 def _final(detail: str) -> Problem:
@@ -41,7 +44,7 @@ BAD_KEY = Problem(
 NO_CALLER = Problem(403, "UNAUTHENTICATED", "An idempotency key is accepted only from a known caller.")
 RUNNING = Problem(409, "ABORTED", "A request with this idempotency key is still running.")
 REUSED = Problem(422, "INVALID_ARGUMENT", "This idempotency key was used for a different request.")
-# As REUSED, but that request was told to come again elsewhere, with its key. This one may be it.
+# The key's earlier request was redirected, so this different one may be the client following the redirect.
 REDIRECTED = REUSED._replace(detail="This idempotency key has been redirected too often.")
 NO_STORE = Problem(
     503, "UNAVAILABLE", "The store of idempotency keys is unavailable.", wait=1.0, unprocessed=True

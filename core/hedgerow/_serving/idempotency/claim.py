@@ -1,8 +1,8 @@
-"""One request's dealings with its key, as a state machine with no I/O or clock of its own.
+"""One request's claim on its key, as a state machine with no I/O or clock of its own.
 
     asking -> running -> storing -> over
        |         `-----> releasing -> over
-       `-> over, or releasing if a hold of ours may have landed
+       `-> over, or releasing if a write of ours may have reached the store
 
 Nobody ever takes a record over. A lapsed lease changes only what repeats are told, so a slow owner can
 still store its answer, and no fault of timing can cause a second run.
@@ -17,7 +17,16 @@ from typing import Literal, TypeVar
 from hedgerow._serving.idempotency import answers
 from hedgerow._serving.idempotency.answers import Answer, Problem
 from hedgerow._serving.idempotency.identity import same_request
-from hedgerow._serving.idempotency.store import FORMAT, Failure, Hold, Operation, Record, Release, Result
+from hedgerow._serving.idempotency.store import (
+    FORMAT,
+    OWNER_BYTES,
+    Failure,
+    Hold,
+    Operation,
+    Record,
+    Release,
+    Result,
+)
 from hedgerow._telemetry.log import logger
 
 Phase = Literal["asking", "running", "storing", "releasing", "over"]
@@ -25,10 +34,10 @@ Phase = Literal["asking", "running", "storing", "releasing", "over"]
 Verdict = Answer | Problem | None
 Value = TypeVar("Value")
 
-_STORE_PATIENCE = 5.0
+_STORE_TIMEOUT = 5.0
 _RETRY_PAUSE = 0.2
 # After an outage every lease has lapsed. A living owner renews its own within this time.
-_SECOND_LOOK = 1.0
+_RECHECK_AFTER = 1.0
 _SHORTEST_HINT = 0.5
 _LONGEST_HINT = 10.0
 
@@ -39,7 +48,7 @@ def _uncancellable() -> "Future[Value]":
     return future
 
 
-class Sightings:
+class StoreHealth:
     """When the store last worked for this process. Not safe to share."""
 
     def __init__(self) -> None:
@@ -48,16 +57,16 @@ class Sightings:
     def note(self, worked: bool, now: float) -> None:
         if not worked:
             self._times.clear()
-        elif not self._times or now - self._times[-1] >= _SECOND_LOOK / 4:
+        elif not self._times or now - self._times[-1] >= _RECHECK_AFTER / 4:
             self._times.append(now)
 
-    def settled(self, now: float) -> float:
-        """A lease that had lapsed by this instant would have been renewed since, if its owner lived."""
-        return max((seen for seen in self._times if seen <= now - _SECOND_LOOK), default=-math.inf)
+    def lapses_final_before(self, now: float) -> float:
+        """The store has worked since this instant, so a living owner has renewed any older lease."""
+        return max((seen for seen in self._times if seen <= now - _RECHECK_AFTER), default=-math.inf)
 
 
 class Claim:
-    """Not safe to share: the keeper's lock guards it. `due` is when its next operation is."""
+    """Not safe to share: the store worker's lock guards it. `due` is the time of its next operation."""
 
     def __init__(
         self, name: bytes, fingerprint: bytes, lease: float, ttl: float, time_left: float, now: float
@@ -67,12 +76,12 @@ class Claim:
         self.due = now
         self.answer: bytes | None = None
         self.decided: Future[Verdict] = _uncancellable()
-        self.first_write: Future[None] = _uncancellable()  # of its ending, whether or not that succeeded
-        self._hold = Hold(name, os.urandom(16), fingerprint, lease, ttl)
+        self.first_write: Future[None] = _uncancellable()  # done once the ending has been tried
+        self._hold = Hold(name, os.urandom(OWNER_BYTES), fingerprint, lease, ttl)
         self._started = now
         self._time_left = time_left
-        self.patience = min(time_left, _STORE_PATIENCE)
-        self._try_until = now + self.patience
+        self.timeout = min(time_left, _STORE_TIMEOUT)
+        self._try_until = now + self.timeout
         self._holds_in_doubt = 0
         self._saw_lapse = False
 
@@ -82,10 +91,10 @@ class Claim:
         self._holds_in_doubt += self.phase == "asking"
         return self._hold._replace(answer=self.answer)
 
-    def heard(self, result: Result, now: float, settled: float) -> None:
-        """The result of an operation of the present phase. `settled` is from `Sightings`."""
+    def on_result(self, result: Result, now: float, final_before: float) -> None:
+        """Take the result of an operation of the present phase. `final_before` is from `StoreHealth`."""
         if self.phase == "asking":
-            self._asked(result, now, settled)
+            self._on_reply(result, now, final_before)
         elif isinstance(result, Record):
             logger.error("the idempotency store lost a record, and its key was claimed again")
             self.phase = "over"
@@ -110,7 +119,7 @@ class Claim:
         """What the store would say of this claim, if it were up to date."""
         return Record(FORMAT, self._hold.fingerprint, now - self._started, self._hold.lease, self.answer)
 
-    def _asked(self, result: Result, now: float, settled: float) -> None:
+    def _on_reply(self, result: Result, now: float, final_before: float) -> None:
         if result is None:
             self.phase, self.due = "running", now + self._hold.lease / 3
             self.decided.set_result(None)
@@ -123,13 +132,13 @@ class Claim:
             return
         verdict = self.judge(result)
         lapsed = verdict is answers.UNKNOWN and result.answer is None
-        # However old the lapse, an outage that this process never saw may have ended just now.
-        if not lapsed or self._saw_lapse or now + result.lease_left <= settled:
+        # The owner may be alive, and about to renew its lease after an outage that this process never saw.
+        if not lapsed or self._saw_lapse or now + result.lease_left <= final_before:
             self.decide(verdict, now)
-        elif now + _SECOND_LOOK + _RETRY_PAUSE < self._try_until:
-            self._saw_lapse, self.due = True, now + _SECOND_LOOK
-        else:  # the caller's next attempt is the second look
-            self.decide(answers.RUNNING._replace(wait=_SECOND_LOOK), now)
+        elif now + _RECHECK_AFTER + _RETRY_PAUSE < self._try_until:
+            self._saw_lapse, self.due = True, now + _RECHECK_AFTER
+        else:  # too little time is left to check again, so the caller's retry will
+            self.decide(answers.RUNNING._replace(wait=_RECHECK_AFTER), now)
 
     def decide(self, verdict: Answer | Problem, now: float) -> None:
         self.end(None, now)

@@ -34,7 +34,7 @@ def _digest(*parts: str | bytes) -> bytes:
     return digest.digest()
 
 
-def record_name(caller: Identity, key: str) -> bytes:
+def record_name(caller: object, key: str) -> bytes:
     # The text of any other object may differ between two attempts, which would then both run.
     if not isinstance(caller, Identity):
         raise TypeError(f"caller must return a str, bytes, int, UUID or None, not a {type(caller).__name__}")

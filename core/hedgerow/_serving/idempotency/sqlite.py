@@ -10,7 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hedgerow._base.errors import ConfigError
-from hedgerow._serving.idempotency.store import FORMAT, Failure, Hold, Operation, Record, Release, Result
+from hedgerow._serving.idempotency.store import (
+    FORMAT,
+    OWNER_BYTES,
+    PLACEHOLDER_FORMAT,
+    SEVERAL_SERVICES,
+    Failure,
+    Hold,
+    Operation,
+    Record,
+    Release,
+    Result,
+)
 
 _BUSY_SECONDS = 1.0
 _SETUP_SECONDS = 10.0
@@ -33,6 +44,13 @@ _HOLD = """
 INSERT INTO hedgerow_keys VALUES (:name, :format, :owner, :fingerprint, :now, :lease_ends, :expires, :answer)
 ON CONFLICT (name) DO UPDATE SET lease_ends = :lease_ends, expires = :expires, answer = :answer
 """
+_OWNER = "SELECT owner, expires FROM hedgerow_keys WHERE name = ? AND expires > ?"
+_RENAME = "UPDATE OR REPLACE hedgerow_keys SET name = ? WHERE name = ?"
+_PLACEHOLDER = """
+INSERT INTO hedgerow_keys VALUES (:name, :format, :owner, x'', 0, 0, :expires, NULL)
+ON CONFLICT (name) DO UPDATE SET expires = max(expires, :expires)
+"""
+_SEVERAL = SEVERAL_SERVICES.encode()
 _DROP_IF_EXPIRED = "DELETE FROM hedgerow_keys WHERE name = ? AND expires <= ?"
 _RELEASE = "DELETE FROM hedgerow_keys WHERE name = ? AND owner = ?"
 _DROP_EXPIRED = """
@@ -43,9 +61,10 @@ DELETE FROM hedgerow_keys WHERE rowid IN (SELECT rowid FROM hedgerow_keys WHERE 
 class SqliteStore:
     """Times are by the wall clock, the only one that outlasts a reboot."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, service: str) -> None:
         if path in ("", ":memory:") or "?" in path:
             raise ConfigError("store must name a file, with no options, as in sqlite:///keys.db")
+        self._service = service.encode()
         self._path = Path(path).resolve()
         self._connection: sqlite3.Connection | None = None
         self.lock = threading.RLock()
@@ -102,11 +121,15 @@ class SqliteStore:
                 connection.close()
 
     def apply(self, operations: Sequence[Operation]) -> list[Result]:
+        # The service is kept after the owner, since a new column would break workers that lack it.
+        operations = [each._replace(owner=each.owner + self._service) for each in operations]
         with self.lock:
             try:
                 database = self._connected()
                 # Repeats need no write, so they are answered even when the disk is full.
-                found = [_find(database, operation, time.time()) for operation in operations]
+                with database:
+                    database.execute("BEGIN")  # one snapshot, since another service may move a record
+                    found = [_find(database, operation, time.time()) for operation in operations]
             except sqlite3.Error as error:
                 return [_failure(error)] * len(operations)
             writes = [operation for operation, record in zip(operations, found, strict=True) if not record]
@@ -122,10 +145,19 @@ def _failure(error: sqlite3.Error) -> Failure:
     return Failure(getattr(error, "sqlite_errorname", type(error).__name__))
 
 
+def _locate(database: sqlite3.Connection, operation: Operation, now: float) -> tuple[bytes, bytes, float]:
+    """The name of this service's record, then the service and the expiry of what has the plain name."""
+    rows = database.execute(_OWNER, (operation.name, now)).fetchall()
+    owner, expires = rows[0] if rows else (b"", 0)
+    first, service = owner[OWNER_BYTES:], operation.owner[OWNER_BYTES:]
+    return operation.name + (service if first not in (b"", service) else b""), first, expires
+
+
 def _find(database: sqlite3.Connection, operation: Operation, now: float) -> Record | None:
     if isinstance(operation, Release):
         return None
-    rows = database.execute(_FIND, {"name": operation.name, "owner": operation.owner, "now": now}).fetchall()
+    name, _, _ = _locate(database, operation, now)
+    rows = database.execute(_FIND, {"name": name, "owner": operation.owner, "now": now}).fetchall()
     return Record(*rows[0]) if rows else None
 
 
@@ -144,15 +176,25 @@ def _write(database: sqlite3.Connection, operations: Sequence[Operation]) -> lis
 
 
 def _write_one(database: sqlite3.Connection, operation: Operation, now: float) -> Result:
+    name, first, first_expires = _locate(database, operation, now)
     if not isinstance(operation, Hold):
-        database.execute(_RELEASE, operation)
+        database.execute(_RELEASE, (name, operation.owner))
         return None
     if record := _find(database, operation, now):
         return record
     lease_ends = now + (operation.lease if operation.answer is None else 0)
     times = {"now": now, "lease_ends": lease_ends, "expires": lease_ends + operation.ttl}
-    database.execute(_DROP_IF_EXPIRED, (operation.name, now))
-    database.execute(_HOLD, operation._asdict() | times | {"format": FORMAT})
+    if name != operation.name:
+        if first != _SEVERAL:
+            database.execute(_RENAME, (operation.name + first, operation.name))
+        placeholder = {
+            "name": operation.name,
+            "format": PLACEHOLDER_FORMAT,
+            "owner": bytes(OWNER_BYTES) + _SEVERAL,
+        }
+        database.execute(_PLACEHOLDER, placeholder | {"expires": max(first_expires, times["expires"])})
+    database.execute(_DROP_IF_EXPIRED, (name, now))
+    database.execute(_HOLD, operation._asdict() | times | {"name": name, "format": FORMAT})
     return None
 
 

@@ -1,10 +1,20 @@
-"""The interface of a store: two operations, either of which may safely be applied twice."""
+"""The interface of a store: two operations, either of which may safely be applied twice.
+
+Services may share a store. The first to use a name keeps its record under that plain name, marked with the
+service, where workers that know of no services find it too. An unmarked record counts as every service's.
+When a second service uses the name, both records move to names that end in their service. The plain name
+then holds a placeholder of another format that outlives them, so no worker takes the key for unused.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 # The version of a record's fields and of its answer's encoding. A record of any other is left alone.
 FORMAT = 1
+# The format and the service of a placeholder.
+PLACEHOLDER_FORMAT = 2
+SEVERAL_SERVICES = "*"
+OWNER_BYTES = 16
 
 
 class Hold(NamedTuple):
@@ -46,7 +56,7 @@ Result = Record | Failure | None
 
 
 class Store(Protocol):
-    """Only the keeper's thread uses a store, so it may block."""
+    """Only a `StoreWorker`'s thread uses a store, so it may block."""
 
     def apply(self, operations: Sequence[Operation]) -> list[Result]:
         """Apply each atomically and durably. Together they cost one round trip, or one flush to disk."""

@@ -2,29 +2,29 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine
-from typing import Any, Unpack
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import NoReturn
 
 import grpc
 
-from hedgerow._serving.idempotency.answers import Problem
-from hedgerow._serving.idempotency.gate import Caller, Gate, GateOptions, Visit
-from hedgerow_grpc._server.handlers import Behavior
-from hedgerow_grpc._server.idempotency import keyed_blocking
-from hedgerow_grpc._server.keyed import KeyedCall, Recorder, Reply, keys_of
-from hedgerow_grpc._server.served import behavior_of
+from hedgerow.adapter.keys import Identity, KeyedRequest, KeyedService, Problem
+from hedgerow_grpc._server.idempotency import keyed_blocking, reply_blocking
+from hedgerow_grpc._server.keyed import Context, Handler, KeyedCall, Recorder, Reply, keys_of
+from hedgerow_grpc._server.methods import Behavior, behavior_of
+from hedgerow_grpc._status import Pairs
+from hedgerow_grpc.aio._server.internals import delaying_stop, patch_stop
 
 
 class _AsyncRecorder(Recorder):
     _no_deadline = None
 
-    async def send_initial_metadata(self, initial_metadata: Any) -> None:
+    async def send_initial_metadata(self, initial_metadata: Pairs) -> None:
         super().send_initial_metadata(initial_metadata)
 
-    def abort(self, *args: Any, **kwargs: Any) -> Any:
+    def abort(self, code: grpc.StatusCode, details: str = "", trailing_metadata: Pairs = ()) -> NoReturn:
         if self._aborted:  # here the first abort stands
             raise grpc.aio.UsageError("Abort already called!")
-        super().abort(*args, **kwargs)
+        super().abort(code, details, trailing_metadata)
 
     def cancelled(self) -> bool:
         return False
@@ -32,29 +32,31 @@ class _AsyncRecorder(Recorder):
     def done(self) -> bool:
         return not self.is_active()
 
-    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+    def add_done_callback(self, callback: Callable[[Context], object]) -> None:
         self.add_callback(lambda: callback(self))
 
 
-async def _run(call: KeyedCall, visit: Visit, behavior: Behavior, request: Any, context: Any) -> Reply:
-    recorder, response = _AsyncRecorder(context, visit), None
+async def _run(
+    call: KeyedCall, keyed: KeyedRequest[Context], behavior: Behavior, request: object, context: Context
+) -> Reply:
+    recorder, response = _AsyncRecorder(context, keyed), None
     try:
         with recorder.running():
             response = await behavior(request, recorder)
         reply = recorder.reply(response)
-        await visit.settle_async(call.record(reply))
+        await keyed.finish_async(call.record(reply))
         return reply
     except Exception:
-        await visit.settle_async()
+        await keyed.finish_async()
         raise
     finally:
         recorder.close()
 
 
-async def _to_its_end(work: Coroutine[Any, Any, Reply], visit: Visit) -> Reply:
-    """grpcio cancels an RPC whose caller has left. The layers outside keep what they hold until the end."""
+async def _uncancelled(work: Coroutine[object, None, Reply], keyed: KeyedRequest[Context]) -> Reply:
+    """grpcio cancels an RPC whose caller has left. This puts that off until `work` is done."""
     task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: visit.end())  # even if it is cancelled before it starts
+    task.add_done_callback(lambda _: keyed.end())  # even if it is cancelled before it starts
     cancelled = None
     while not task.done():
         try:
@@ -67,18 +69,19 @@ async def _to_its_end(work: Coroutine[Any, Any, Reply], visit: Visit) -> Reply:
     return reply
 
 
-async def _reply(call: KeyedCall, behavior: Behavior, request: Any, context: Any) -> Reply:
-    visit = call.visit(context)
-    if isinstance(visit, Problem):
-        return call.reply_for(visit)
-    if verdict := await visit.admit_async(call.target, call.bodies):
+async def _reply(call: KeyedCall, behavior: Behavior, request: object, context: Context) -> Reply:
+    keyed = call.open()
+    if isinstance(keyed, Problem):
+        return call.reply_for(keyed)
+    if verdict := await keyed.identify_async(context) or await keyed.admit_async(call.bodies):
         return call.reply_for(verdict)
-    return await _to_its_end(_run(call, visit, behavior, request, context), visit)
+    return await _uncancelled(_run(call, keyed, behavior, request, context), keyed)
 
 
 def _keyed_coroutine(call: KeyedCall, behavior: Behavior) -> Behavior:
-    async def handle(request: Any, context: Any) -> Any:
-        reply = await _reply(call, behavior, request, context)
+    async def handle(request: object, context: Context) -> object:
+        with delaying_stop(asyncio.get_running_loop()):
+            reply = await _reply(call, behavior, request, context)
         if reply.initial:
             await context.send_initial_metadata(reply.initial)
         context.set_trailing_metadata(reply.trailers)
@@ -89,16 +92,70 @@ def _keyed_coroutine(call: KeyedCall, behavior: Behavior) -> Behavior:
     return handle
 
 
+def _keyed_on_thread(call: KeyedCall, behavior: Behavior) -> Behavior:
+    loop = asyncio.get_running_loop()
+
+    def reply_to(request: object, context: Context) -> Reply:
+        with delaying_stop(loop):
+            return reply_blocking(call, behavior, request, context, loop)
+
+    return keyed_blocking(behavior, reply_to)
+
+
 class IdempotencyInterceptor(grpc.aio.ServerInterceptor):
-    """As `hedgerow_grpc.IdempotencyInterceptor`. A keyed handler is not cancelled when its caller leaves."""
+    """Runs a unary call that has an `idempotency-key` once, and gives its repeats the same answer.
 
-    def __init__(self, *, store: str, caller: Caller, **options: Unpack[GateOptions]) -> None:
-        self._gate = Gate(store, caller, **options)
+    It goes after authentication and `ServerInterceptor`. A keyed handler is not cancelled when its caller
+    leaves, and `server.stop(grace)` waits for it.
 
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+    Args:
+        store: Where records are kept: "sqlite:///PATH", or a redis://, rediss:// or unix:// URL.
+        caller: From the servicer context to the caller's identity, or None for an unknown caller. It may be
+            async. A replay skips every check further in.
+        service: A name that keeps this service's records apart from others in the store. Redis needs one.
+        accept_loss: Allow a Redis that can forget keys, which then run again.
+        ttl: Seconds that a record is kept after its request ends.
+        lease: Seconds of silence after which a worker counts as dead.
+        max_body: The largest keyed request, in bytes.
+        max_answer: The largest answer that is stored, in bytes.
+    """
+
+    def __init__(
+        self,
+        *,
+        store: str,
+        caller: Callable[[Context], Identity | Awaitable[Identity | None] | None],
+        service: str | None = None,
+        accept_loss: bool = False,
+        ttl: float = 86400,
+        lease: float = 10.0,
+        max_body: int = 10 * 2**20,
+        max_answer: int = 10 * 2**20,
+    ) -> None:
+        self._service = KeyedService(
+            "grpc",
+            store=store,
+            caller=caller,
+            service=service,
+            accept_loss=accept_loss,
+            ttl=ttl,
+            lease=lease,
+            max_body=max_body,
+            max_answer=max_answer,
+        )
+        patch_stop()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable["Handler | None"]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> "Handler | None":
         handler = await continuation(handler_call_details)
-        if not (keys := keys_of(handler_call_details, handler)):
+        if handler is None or not (keys := keys_of(handler_call_details, handler)):
             return handler
-        call, behavior = KeyedCall(self._gate, keys, handler_call_details, handler), behavior_of(handler)
+        call, behavior = (
+            KeyedCall(self._service, keys, handler_call_details.method, handler),
+            behavior_of(handler),
+        )
         on_the_loop = inspect.iscoroutinefunction(behavior) or inspect.isasyncgenfunction(behavior)
-        return call.handler((_keyed_coroutine if on_the_loop else keyed_blocking)(call, behavior))
+        return call.handler((_keyed_coroutine if on_the_loop else _keyed_on_thread)(call, behavior))

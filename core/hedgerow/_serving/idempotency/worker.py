@@ -1,17 +1,20 @@
 """The thread that talks to a store for every claim of this process.
 
 It is a thread of its own, so a blocked event loop or a full pool costs no lease. Whatever is due goes to
-the store together, so concurrent requests share a round trip or a flush to disk.
+the store together, so concurrent requests share a round trip or a flush to disk. It is no daemon, so a
+process that exits waits for it to store the last answers.
 """
 
+import asyncio
 import contextlib
+import math
 import threading
 import time
 import weakref
 
 from hedgerow._base.shared import on_fork
 from hedgerow._serving.idempotency import answers
-from hedgerow._serving.idempotency.claim import Claim, Phase, Sightings
+from hedgerow._serving.idempotency.claim import Claim, Phase, StoreHealth
 from hedgerow._serving.idempotency.store import Failure, Operation, Result, Store
 from hedgerow._telemetry.log import logger
 
@@ -24,27 +27,33 @@ _BATCH_BYTES = 2**20
 _TICK = 0.05
 _IDLE_SECONDS = 10.0
 _WARN_EVERY = 10.0
+# How long a process that is stopping waits for running handlers, and then for the store.
+_STOP_HANDLERS_SECONDS = 60.0
+_STOP_STORE_SECONDS = 10.0
+_THREAD_NAME = "hedgerow-idempotency"
 
+_ENDING: tuple[Phase, ...] = ("storing", "releasing")
 _Batch = list[tuple[Claim, Phase, Operation]]
 
 
-class Keeper:
+class StoreWorker:
     """Safe to share. Its thread and its connection exist only while there are keyed requests."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self.reset()
-        _keepers.add(self)
+        _workers.add(self)
 
     def reset(self) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._open: set[Claim] = set()
         self._due: dict[Claim, None] = {}  # in order
         self._owned: dict[bytes, Claim] = {}
-        self._sightings = Sightings()
+        self._health = StoreHealth()
         self._unstored_bytes = 0
         self._running = False
         self._next_tick = self._next_warning = 0.0
+        self._exit_at = math.inf
 
     def ask(self, claim: Claim) -> None:
         """The verdict comes in `claim.decided`."""
@@ -58,10 +67,10 @@ class Keeper:
                 claim.decide(answers.NO_STORE, now)
             else:
                 if not self._running:
-                    threading.Thread(target=self._run, name="hedgerow-idempotency", daemon=True).start()
+                    threading.Thread(target=self._run, name=_THREAD_NAME, daemon=False).start()
                     self._running = True
                 self._open.add(claim)
-                self._hurry(claim)
+                self._run_soon(claim)
 
     def end(self, claim: Claim, answer: bytes | None) -> bool:
         """As `Claim.end`. True if that leaves something to write."""
@@ -70,17 +79,42 @@ class Keeper:
                 return False
             claim.end(answer, time.monotonic())
             self._unstored_bytes += len(claim.answer or b"")
-            self._file(claim)
+            self._update_tables(claim)
             if claim in self._open:
-                self._hurry(claim)
+                self._run_soon(claim)
             return claim in self._open
 
-    def _hurry(self, claim: Claim) -> None:
+    async def drain(self) -> None:
+        """Wait for the running handlers, and then for the store to take their answers."""
+        for phases, seconds in ((("running",), _STOP_HANDLERS_SECONDS), (_ENDING, _STOP_STORE_SECONDS)):
+            give_up = time.monotonic() + seconds
+            while time.monotonic() < give_up:
+                with self._changed:
+                    if not self._count(phases):
+                        break
+                await asyncio.sleep(_TICK)
+        with self._changed:
+            self._report_unstored()
+
+    def _count(self, phases: tuple[Phase, ...]) -> int:
+        return sum(claim.phase in phases for claim in self._open)
+
+    def _report_unstored(self) -> None:
+        if count := self._count(_ENDING):
+            logger.error("stopping before the idempotency store has the outcome of %d requests", count)
+
+    def _must_exit(self, now: float) -> bool:
+        """Whether the process is waiting only for this thread, and has waited long enough."""
+        if threading.main_thread().is_alive() or any(map(_keeps_process_alive, threading.enumerate())):
+            return False
+        self._exit_at = min(self._exit_at, now + _STOP_STORE_SECONDS)
+        return now >= self._exit_at or not self._count(_ENDING)
+
+    def _run_soon(self, claim: Claim) -> None:
         self._due[claim] = None
         self._changed.notify()
 
-    def _file(self, claim: Claim) -> None:
-        """Bring the tables into line with the claim's phase."""
+    def _update_tables(self, claim: Claim) -> None:
         if claim.phase == "running":
             self._owned[claim.name] = claim
         elif claim.phase != "storing" and self._owned.get(claim.name) is claim:
@@ -100,7 +134,9 @@ class Keeper:
             with contextlib.suppress(Exception):
                 self._store.disconnect()
             with self._changed:
-                self._running = bool(self._open)
+                self._running = bool(self._open) and not self._must_exit(time.monotonic())
+                if not self._running:
+                    self._report_unstored()
                 return self._running
         results: list[Result]
         try:
@@ -109,30 +145,30 @@ class Keeper:
             results = [Failure(type(error).__name__, maybe_applied=True)] * len(batch)
         with self._changed:
             now = time.monotonic()
-            self._sightings.note(not any(isinstance(result, Failure) for result in results), now)
-            settled = self._sightings.settled(now)
+            self._health.note(not any(isinstance(result, Failure) for result in results), now)
+            final_before = self._health.lapses_final_before(now)
             for (claim, phase, _), result in zip(batch, results, strict=True):
                 if isinstance(result, Failure):
                     self._warn(result.cause, now)
                 if claim.phase == phase:
-                    claim.heard(result, now, settled)
-                    self._file(claim)
+                    claim.on_result(result, now, final_before)
+                    self._update_tables(claim)
         return True
 
     def _next_batch(self) -> _Batch:
-        """Empty when there has been nothing to do for a while."""
+        """Empty when there has been nothing to do for a while, or the process is exiting."""
+        idle_at = time.monotonic() + _IDLE_SECONDS
         with self._changed:
             while True:
                 now = time.monotonic()
                 if now >= self._next_tick:
+                    if self._must_exit(now) or (now >= idle_at and not self._open):
+                        return []
                     self._next_tick = now + _TICK
                     self._due.update((claim, None) for claim in self._open if claim.due <= now)
                 if self._due:
                     return self._take_due()
-                if self._open:
-                    self._changed.wait(self._next_tick - now)
-                elif not self._changed.wait(_IDLE_SECONDS):
-                    return []
+                self._changed.wait(self._next_tick - now)
 
     def _take_due(self) -> _Batch:
         batch: _Batch = []
@@ -150,12 +186,16 @@ class Keeper:
             logger.warning("the idempotency store is unavailable: %s", cause)
 
 
-_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
+def _keeps_process_alive(thread: threading.Thread) -> bool:
+    return thread.is_alive() and not thread.daemon and thread.name != _THREAD_NAME
+
+
+_workers: weakref.WeakSet[StoreWorker] = weakref.WeakSet()
 
 
 def _forget_parents_claims() -> None:
-    for keeper in _keepers:
-        keeper.reset()
+    for worker in _workers:
+        worker.reset()
 
 
 on_fork(_forget_parents_claims)

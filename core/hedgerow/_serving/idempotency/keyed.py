@@ -1,0 +1,220 @@
+"""What every kind of server does with a keyed request. Adapters only translate."""
+
+import asyncio
+import contextlib
+import dataclasses
+import inspect
+import time
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from hedgerow._base import clock, wire
+from hedgerow._base.clock import NEVER
+from hedgerow._base.outcome import RATE_LIMITED, RETRIED_BY_DEFAULT, SERVER_FAULTS, STILL_RUNNING, Status
+from hedgerow._runtime.scope import Hop, Scope, current_scope, leave, remaining
+from hedgerow._serving.answers import ABOUT_REFUSAL
+from hedgerow._serving.idempotency import answers
+from hedgerow._serving.idempotency.answers import Answer, Pairs, Problem
+from hedgerow._serving.idempotency.claim import Claim, Verdict
+from hedgerow._serving.idempotency.identity import Identity, fingerprint, parse_key, record_name
+from hedgerow._serving.idempotency.release import releasing
+from hedgerow._serving.idempotency.service import KeyedService, Source
+from hedgerow._serving.request import current_request
+
+Value = TypeVar("Value")
+
+# How long an answer is held back for the store. It is then delivered, and stored when that becomes possible.
+_WRITE_TIMEOUT = 1.0
+_MOST_REDIRECTS = 5
+_INVITES_A_RETRY = RETRIED_BY_DEFAULT | SERVER_FAULTS | RATE_LIMITED | STILL_RUNNING | {"DEADLINE_EXCEEDED"}
+_REFUSES_CREDENTIALS = {401, 403, "UNAUTHENTICATED", "PERMISSION_DENIED"}
+# A handler may have copied these from an answer further down. They say nothing of what it has done itself.
+_NOT_RELAYED = ABOUT_REFUSAL | {wire.REPLAYED}
+
+
+def idempotency_keys(headers: Iterable[tuple[str, str | bytes]]) -> list[str]:
+    """Each value of the key's header. A request with none is to pass untouched."""
+    return [str(value) for name, value in headers if name.lower() == wire.IDEMPOTENCY_KEY]
+
+
+class KeyedRequest(Generic[Source]):
+    """One keyed request: `identify` it, `admit` it, run its handler inside `running`, and `finish` it.
+
+    `identify` and `admit` may give what to answer instead. Once both have given None, the key is claimed, and
+    every path must reach `finish` or `end`.
+
+    Args:
+        service: The settings and the store.
+        keys: From `idempotency_keys`.
+        method: The HTTP method, which for gRPC is POST.
+        path: The decoded path, with no query.
+    """
+
+    def __init__(self, service: KeyedService[Source], keys: Sequence[str], method: str, path: str) -> None:
+        self.service = service
+        self._key = parse_key(keys) or ""
+        self._method = method
+        self._path = path
+        self._released = False
+        self._request = current_request()
+        # With no server layer outside, a hop with no deadline counts the handler's writes.
+        self._hop = self._request or Hop(NEVER, 0, clock.now())
+        self._earlier_writes = 0
+        left = remaining()
+        self._deadline = NEVER if left is None else time.monotonic() + left
+
+    def identify(self, source: Source, loop: asyncio.AbstractEventLoop | None = None) -> Problem | None:
+        """Check the key, and give `source` to `caller`. An async one runs on `loop`, in another thread."""
+        if not self._key:
+            return answers.BAD_KEY
+        caller = self.service.caller(source)
+        if loop is not None and inspect.isawaitable(caller):
+            caller = asyncio.run_coroutine_threadsafe(_awaited(caller), loop).result()
+        return self._identified(caller)
+
+    async def identify_async(self, source: Source) -> Problem | None:
+        """As `identify`, on the event loop."""
+        if not self._key:
+            return answers.BAD_KEY
+        caller = self.service.caller(source)
+        return self._identified(await caller if inspect.isawaitable(caller) else caller)
+
+    def _identified(self, caller: object) -> Problem | None:
+        # Frameworks give every anonymous user the empty identity. Zero may be an account's ID.
+        if caller is None or (isinstance(caller, str | bytes) and not caller):
+            return answers.NO_CALLER
+        self._name = record_name(caller, self._key)
+        return None
+
+    def admit(self, bodies: Sequence[bytes], query: bytes = b"") -> Verdict:
+        """Claim the key, or give the answer to send. A repeat must match any one of the forms in `bodies`."""
+        for _ in range(1 + _MOST_REDIRECTS):
+            if not self._ask(bodies, query):
+                return answers.TOO_LATE
+            with contextlib.suppress(TimeoutError):
+                self._claim.decided.result(self._claim.timeout)
+            if (verdict := self._verdict()) is not answers.REDIRECTED:
+                break
+        return self._with_headers(verdict)
+
+    async def admit_async(self, bodies: Sequence[bytes], query: bytes = b"") -> Verdict:
+        """As `admit`, on the event loop."""
+        for _ in range(1 + _MOST_REDIRECTS):
+            if not self._ask(bodies, query):
+                return answers.TOO_LATE
+            try:
+                await _wait(self._claim.decided, self._claim.timeout)
+            except BaseException:
+                self.service.worker.end(self._claim, None)
+                raise
+            if (verdict := self._verdict()) is not answers.REDIRECTED:
+                break
+        return self._with_headers(verdict)
+
+    def _ask(self, bodies: Sequence[bytes], query: bytes) -> bool:
+        """False if the caller's time has already run out, as it may during an upload."""
+        service = self.service
+        target = ("grpc", self._path) if service.protocol == "grpc" else (self._method, self._path, query)
+        digests, now = fingerprint(self._key, target, bodies), time.monotonic()
+        if (left := self._deadline - now) <= 0:
+            return False
+        self._claim = Claim(self._name, digests, service.lease, service.ttl, left, now)
+        if self._request is not None:
+            self._request.lift()
+        service.worker.ask(self._claim)
+        return True
+
+    def _verdict(self) -> Verdict:
+        verdict = self._claim.decided.result() if self._claim.decided.done() else answers.NO_STORE
+        if verdict is None and time.monotonic() >= self._deadline:
+            verdict = answers.NO_STORE
+        if verdict is answers.NO_STORE:
+            self.service.worker.end(self._claim, None)
+        elif verdict is answers.REDIRECTED:
+            # The redirect stays stored, since its handler may have written. What follows it has a new record.
+            self._name = record_name(self._name, "")
+        if self._request is not None:
+            self._request.replayed = isinstance(verdict, Answer)
+            self._request.refused = verdict is answers.NO_STORE
+        return verdict
+
+    def _advice(self, wait: float | None, stop: bool) -> list[tuple[str, str]]:
+        return (wire.grpc_advice if self.service.protocol == "grpc" else wire.http_advice)(wait, stop)
+
+    def _with_headers(self, verdict: Verdict) -> Verdict:
+        if isinstance(verdict, Problem):
+            headers = self._advice(verdict.wait, verdict.stop)
+            if verdict.unprocessed:
+                headers.append((wire.UNPROCESSED, "true"))
+                if self._request is None:  # else the server's layer adds it
+                    headers.append((wire.REFUSED, wire.request_digest(self._method, self._path)))
+            return verdict._replace(headers=headers)
+        if verdict is None:
+            return None
+        if self.service.protocol == "grpc":
+            return dataclasses.replace(verdict, trailers=[*verdict.trailers, (wire.REPLAYED, "true")])
+        return dataclasses.replace(verdict, headers=[*verdict.headers, (wire.REPLAYED, "true")])
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the handler, so that `hedgerow.release_key` and the handler's calls reach this request."""
+        # Authentication may have made calls of its own, which are not the handler's.
+        self._earlier_writes = self._hop.possible_writes
+        scope = current_scope.get()
+        if self._request is None:
+            scope = Scope(scope.deadline(), self._hop, scope.changes)
+        token = current_scope.set(scope)
+        try:
+            with releasing(self.release):
+                yield
+        finally:
+            leave(token)
+
+    def release(self) -> None:
+        """Give the key back. It takes effect at the end, so that the next attempt cannot run beside this."""
+        self._released = True
+
+    def answer_headers(self, status: Status, headers: Pairs) -> Pairs:
+        """What to send and to store in place of the handler's headers, or on gRPC its trailers."""
+        # A retry would only fetch the same stored failure.
+        stop = self._advice(None, status in _INVITES_A_RETRY and not self._released)
+        unwanted = _NOT_RELAYED.union(name for name, _ in stop)
+        return [*((name, value) for name, value in headers if name.lower() not in unwanted), *stop]
+
+    def end(self, answer: Answer | None = None) -> bool:
+        """Record the answer, or that the outcome is unknown. Only the first call counts, and gives True."""
+        return self.service.worker.end(self._claim, self._to_store(answer))
+
+    def _to_store(self, answer: Answer | None) -> bytes | None:
+        if self._released:
+            return None
+        # Django turns a handler's error into a 500 before we can see it.
+        if answer is None or (answer.status == 500 and self._request and self._request.error is not None):
+            return answers.NO_ANSWER
+        if len(answer.body) > self.service.max_answer:
+            return answers.OVERSIZED
+        if answer.status in _REFUSES_CREDENTIALS and self._hop.possible_writes == self._earlier_writes:
+            return None
+        return answers.encode(answer)
+
+    def finish(self, answer: Answer | None = None) -> None:
+        """As `end`, and wait up to 1 s for the store, so that a caller who has the answer finds it there."""
+        if self.end(answer):
+            with contextlib.suppress(TimeoutError):
+                self._claim.first_write.result(_WRITE_TIMEOUT)
+
+    async def finish_async(self, answer: Answer | None = None) -> None:
+        """As `finish`, on the event loop."""
+        if self.end(answer):
+            await _wait(self._claim.first_write, _WRITE_TIMEOUT)
+
+
+async def _awaited(identity: Awaitable[Identity | None]) -> Identity | None:
+    return await identity
+
+
+async def _wait(future: "Future[Value]", seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await asyncio.wrap_future(future)

@@ -1,0 +1,84 @@
+"""The settings and the store that one middleware or interceptor shares between its requests."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from hedgerow._base.clock import LONGEST
+from hedgerow._base.errors import ConfigError, needs_extra
+from hedgerow._base.validation import check_count, check_flag, check_number
+from hedgerow._policy.patterns import is_async
+from hedgerow._serving.idempotency.answers import Problem
+from hedgerow._serving.idempotency.identity import Identity
+from hedgerow._serving.idempotency.store import Store
+from hedgerow._serving.idempotency.worker import StoreWorker
+from hedgerow._telemetry.providers import Protocol
+
+Source = TypeVar("Source")
+
+_LONGEST_TTL = 100 * LONGEST
+_SERVICE = re.compile(r"[A-Za-z0-9_./:-]{1,100}")
+
+
+def open_store(url: object, service: str | None = None, accept_loss: bool = False) -> Store:
+    if service is not None and not (isinstance(service, str) and _SERVICE.fullmatch(service)):
+        raise ConfigError(f"service must be 1 to 100 ASCII letters, digits or any of _./:-, not {service!r}")
+    check_flag("accept_loss", accept_loss)
+    if isinstance(url, str) and url.startswith("sqlite:///"):
+        from hedgerow._serving.idempotency.sqlite import SqliteStore
+
+        return SqliteStore(url.removeprefix("sqlite:///"), service or "")
+    if isinstance(url, str) and url.startswith(("redis://", "rediss://", "unix://")):
+        with needs_extra("redis"):
+            from hedgerow._serving.idempotency.redis import RedisStore
+        return RedisStore(url, service or "", accept_loss)
+    # The value is not shown, since it may hold a password.
+    raise ConfigError("store must be a URL that starts with sqlite:///, redis://, rediss:// or unix://")
+
+
+class KeyedService(Generic[Source]):
+    """What the keyed requests of one server share. Safe to share between threads.
+
+    Args:
+        protocol: "http" or "grpc", which decides the headers to answer with.
+        blocking: The server has no event loop, so `caller` cannot be async.
+
+    The other arguments are those of `hedgerow_http.IdempotencyMiddleware`.
+    """
+
+    def __init__(
+        self,
+        protocol: Protocol,
+        *,
+        store: str,
+        caller: Callable[[Source], Identity | Awaitable[Identity | None] | None],
+        service: str | None,
+        accept_loss: bool,
+        ttl: float,
+        lease: float,
+        max_body: int,
+        max_answer: int,
+        blocking: bool = False,
+    ) -> None:
+        if not callable(caller):
+            raise ConfigError("caller must be a function that gives the identity of a request's caller")
+        if blocking and is_async(caller):
+            raise ConfigError("caller is async, but this server is not; give a plain function")
+        check_number("ttl", ttl, above=True, most=_LONGEST_TTL)
+        check_number("lease", lease, above=True, most=LONGEST)
+        check_count("max_body", max_body, least=0)
+        check_count("max_answer", max_answer, least=0)
+        self.protocol = protocol
+        self.caller = caller
+        self.ttl = ttl
+        self.lease = lease
+        self.max_body = max_body
+        self.max_answer = max_answer
+        self.body_too_large = Problem(
+            413, "RESOURCE_EXHAUSTED", f"A request with an idempotency key may have at most {max_body} bytes."
+        )
+        self.worker = StoreWorker(open_store(store, service, accept_loss))
+
+    async def drain(self) -> None:
+        """For a server that is stopping: wait up to 60 s for keyed handlers, then 10 s for the store."""
+        await self.worker.drain()
