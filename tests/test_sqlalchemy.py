@@ -15,6 +15,8 @@ import threading
 import time
 from pathlib import Path
 
+import fastapi
+import httpx
 import psycopg
 import pytest
 import sqlalchemy as sa
@@ -24,8 +26,11 @@ from sqlalchemy.util import greenlet_spawn
 
 import hedgerow
 from hedgerow import ConfigError, DeadlineExceeded, deadline, testing
+from hedgerow.adapter import Request, Server
 from hedgerow.sqlalchemy import intercept_engine
-from tests.support import Stopwatch, free_port, program
+from hedgerow_http import HedgerowMiddleware
+from tests.support import Stopwatch, eventually, free_port, program
+from tests.support.servers import uvicorn_serving
 
 ASYNC_DRIVERS = ["asyncpg", "psycopg_async"]
 # Reads the setting from inside a statement.
@@ -551,3 +556,76 @@ def test_a_deadline_does_not_change_what_a_failed_executemany_keeps(engine, post
 def test_words_in_a_string_or_comment_set_nothing(engine, words):
     with engine.connect() as connection, deadline(10):
         assert 5000 < run(connection, f"{LIMIT} {words}") < 10_000
+
+
+@contextlib.contextmanager
+def handler(safety, milliseconds=5000):
+    request = Request(Server("http"), {"x-request-timeout-ms": str(milliseconds)}, declared=safety)
+    request.begin("test", dict)
+    try:
+        yield request
+    finally:
+        request.leave()
+
+
+@either_mode
+@on_every_driver
+def test_a_read_frees_its_lock_after_the_deadline_but_starts_nothing_new(engine, postgres):
+    with testing.virtual_clock() as clock, handler("read") as request:
+        with engine.connect() as connection:
+            run(connection, "SELECT pg_advisory_lock(7)")
+            assert run(connection, LIMIT) < 5000
+            clock.advance(6)
+            assert run(connection, "SELECT pg_advisory_unlock(7)")
+            assert 5000 < run(connection, LIMIT) < 9000
+        with engine.connect() as connection, pytest.raises(DeadlineExceeded):
+            run(connection, "SELECT 1")
+    assert not request.may_have_written
+    assert postgres.ask("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
+
+
+@pytest.mark.parametrize("safety", ["write", None])
+@either_mode
+@on_every_driver
+def test_a_second_transaction_runs_within_the_grace_and_no_later(engine, postgres, safety, isolation):
+    def insert():
+        with engine.connect() as connection:
+            run(connection, "INSERT INTO notes (n) VALUES (1)")
+            if isolation != "AUTOCOMMIT":
+                connection.commit()
+
+    with testing.virtual_clock() as clock, handler(safety) as request:
+        insert()
+        assert request.may_have_written
+        clock.advance(6)
+        insert()
+        clock.advance(10)
+        with pytest.raises(DeadlineExceeded):
+            insert()
+    assert postgres.ask("SELECT count(*) FROM notes") == 2
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["hedgerow", "control"])
+async def test_reads_that_are_cancelled_inside_a_middleware_keep_within_the_pool(postgres, ours):
+    """The engine is a plain one, so only the cancellation can end a query."""
+    engine = create_async_engine(f"postgresql+asyncpg://{postgres.address}", pool_size=2, max_overflow=0)
+    app, most = fastapi.FastAPI(), 0
+    app.middleware("http")(lambda request, call_next: call_next(request))
+    if ours:
+        app.add_middleware(HedgerowMiddleware, timeout=0.25)
+
+    @app.get("/")
+    async def report():
+        async with engine.connect() as connection:
+            await connection.execute(sa.text(f"SELECT pg_sleep({5 if ours else 0.25})"))
+
+    async with uvicorn_serving(app) as origin, httpx.AsyncClient(verify=False) as client:
+        for _ in range(3):
+            reads = asyncio.gather(client.get(origin), client.get(origin))
+            while not reads.done():
+                most = max(most, await asyncio.to_thread(postgres.sleepers))
+                await asyncio.wait([reads], timeout=0.05)
+            assert {response.status_code for response in await reads} == {504 if ours else 200}
+            await eventually(lambda: engine.pool.checkedout() == 0)
+    await engine.dispose()
+    assert 1 <= most <= 2

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from opentelemetry.util.types import AttributeValue
 
 from hedgerow import ConfigError
-from hedgerow.adapter import current_request
+from hedgerow.adapter import Server, current_request
 from hedgerow_http._methods import method_attributes, redacted
 
 HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
@@ -29,6 +29,13 @@ class HealthPaths:
     def match(self, path: str, prefix: str = "") -> bool:
         path = path.rstrip("/")
         return path in self._paths or path.removeprefix(prefix) in self._paths
+
+
+def inner_timeout(server: Server) -> float:
+    """All that a middleware inside another one does is to shorten the time."""
+    if server.limiter is not None:
+        raise ConfigError("shedding must be set on the outermost of Hedgerow's middlewares")
+    return server.timeout
 
 
 def takes(app: Callable[..., object], count: int) -> bool:

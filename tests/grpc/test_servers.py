@@ -2,14 +2,19 @@
 
 import asyncio
 import time
+import types
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2
 
 import hedgerow
 from hedgerow.adapter import Request, Server
+from hedgerow_grpc._server.methods import safety_of
+from hedgerow_grpc._server.served import Served
 from hedgerow_grpc.aio._server.interceptor import _Handling
-from tests.support import eventually
+from protos import witness_pb2
+from tests.support import Stopwatch, eventually
 from tests.support.servers import grpc_serving
 
 pytestmark = pytest.mark.usefixtures("no_stray_logs")
@@ -187,3 +192,73 @@ async def test_cancelling_the_rpc_cancels_its_handler_in_the_same_turn():
     handling.cancel()
     await handling.stop()
     assert steps == [0]
+
+
+async def test_a_handler_whose_streaming_flags_are_none(kind):
+    class Echo(grpc.RpcMethodHandler):
+        request_streaming = response_streaming = request_deserializer = response_serializer = None
+
+        def unary_unary(self, request, context):
+            return request
+
+    async with grpc_serving(kind, {"Echo": Echo()}) as channel:
+        assert await channel.unary_unary("/test.Test/Echo")(b"hi") == b"hi"
+
+
+def test_a_proto_says_which_handlers_are_known_writes():
+    service, silent = witness_pb2.DESCRIPTOR.services_by_name["Witness"], health_pb2.DESCRIPTOR.package
+    levels = [safety_of(f"{service.full_name}/{name}") for name in ("Read", "Put", "Write")]
+    assert levels == ["read", "idempotent", "write"]
+    assert (safety_of(f"{silent}.Health/Check"), safety_of("test.Test/Do")) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("safety", "seconds", "fate"), [("write", 0.4, "finished"), ("write", 30, "cut"), ("read", 0.4, "cut")]
+)
+async def test_an_async_write_is_cancelled_only_when_the_grace_is_over(safety, seconds, fate):
+    fates = []
+
+    async def handler(request, context):
+        try:
+            await asyncio.sleep(seconds)
+            fates.append("finished")
+        except asyncio.CancelledError:
+            fates.append("cut")
+            raise
+
+    handlers = {"Do": grpc.unary_unary_rpc_method_handler(handler)}
+    async with grpc_serving("grpc-aio", handlers, safety={"test.Test/*": safety}, grace=0.6) as channel:
+        await channel.channel_ready()
+        call = channel.unary_unary("/test.Test/Do")(b"", timeout=0.2)
+        assert await call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        await eventually(lambda: fates)
+    assert fates == [fate]
+
+
+@pytest.mark.parametrize("kind", ["grpc", "grpc-aio-def"])
+@pytest.mark.parametrize(("timeout", "ended"), [(60, True), (None, False)])
+async def test_a_cancelled_read_on_a_thread_is_out_of_time_if_its_caller_stated_any(kind, timeout, ended):
+    seen = []
+
+    def handler(request, context):
+        seen.append(hedgerow.remaining())
+        watch = Stopwatch()
+        while watch.seconds < (3 if ended else 0.2) and hedgerow.remaining() != 0:
+            time.sleep(0.005)
+        seen.append(hedgerow.remaining())
+        return b""
+
+    handlers = {"Do": grpc.unary_unary_rpc_method_handler(handler)}
+    async with grpc_serving(kind, handlers, safety={"*": "read"}) as channel:
+        call = channel.unary_unary("/test.Test/Do")(b"", timeout=timeout)
+        await eventually(lambda: seen)
+        call.cancel()
+        await eventually(lambda: len(seen) == 2)
+    assert seen[1] == (0 if ended else None)
+
+
+def test_repeats_of_a_key_are_read_up_to_a_limit():
+    metadata = [("x-previous-attempts", "1")] * 40_000 + [("x-previous-attempts", "9")]
+    details = types.SimpleNamespace(method="/test.Test/Do", invocation_metadata=metadata)
+    served = Served(Server("grpc"), details, grpc.unary_unary_rpc_method_handler(print))
+    assert served.hedgerow.previous_attempts == 1

@@ -24,6 +24,7 @@ from starlette.responses import Response, StreamingResponse
 
 from hedgerow_http import HedgerowMiddleware
 from tests.support import eventually
+from tests.support.servers import configure_django
 
 SERVERS = ("uvicorn", "hypercorn")
 # Django has no place for ASGI middleware inside. "layered" is between two `@app.middleware("http")`.
@@ -107,10 +108,7 @@ class DjangoRouting(MiddlewareMixin):
 
 
 def _django(handler, catching):
-    if not django.conf.settings.configured:
-        django.conf.settings.configure(
-            ALLOWED_HOSTS=["127.0.0.1"], LOGGING_CONFIG=None, ROOT_URLCONF=None, SECRET_KEY="test"
-        )
+    configure_django()
     urls = types.ModuleType("urls")
     urls.urlpatterns = [django.urls.path("", _view(handler, _django_response))]
     with django.test.override_settings(MIDDLEWARE=[f"{__name__}.DjangoRouting"], TEST_SITE=(urls, catching)):

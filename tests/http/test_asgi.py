@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import logging
 import random
+import subprocess
+import sys
 import threading
 
 import fastapi
 import httpx
 import pytest
 import wsproto
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from wsproto import events
 
@@ -26,7 +29,7 @@ from tests.http.asgi_apps import (
     protected,
     running,
 )
-from tests.support import Stopwatch, eventually
+from tests.support import Stopwatch, eventually, free_port, wait_for_port
 from tests.support.witness import DOWN, HANG, Step
 
 LIMIT = 0.15
@@ -472,3 +475,97 @@ async def test_a_mounted_application_may_have_the_middleware_too(host, place, sp
         assert (await client.get("/inner/")).status_code == 504
         assert (await client.get("/")).text == str(round(outer))
     assert (sleeper.state, len(spans.started), spans.all_ended()) == ("cancelled", 2, True)
+
+
+only_uvicorn = pytest.mark.parametrize("server", ["uvicorn"])
+
+
+@only_uvicorn
+@pytest.mark.parametrize("place", ["inside", "layered", None])
+async def test_a_dependency_is_not_closed_under_a_def_route(host, place):
+    """anyio protects a thread from asyncio's cancellation only since 4.17."""
+    events, answered, app = [], threading.Event(), fastapi.FastAPI()
+
+    def session():
+        try:
+            yield
+        finally:
+            events.append("closed")
+
+    @app.get("/", dependencies=[fastapi.Depends(session)])
+    def route():
+        answered.wait(PATIENCE if place else LIMIT)
+        threading.Event().wait(0.1)
+        events.append("used")
+
+    async with host(protected(app, place) if place else app) as client:
+        assert (await client.get("/", headers=SHORT)).status_code == (504 if place else 200)
+        answered.set()
+        await eventually(lambda: len(events) == 2)
+    assert events == ["used", "closed"]
+
+
+@only_uvicorn
+async def test_a_cancelled_routes_clean_up_may_wait(serve):
+    sleeper, clean_up = Sleeper(), Sleeper(0.05)
+
+    async def handler():
+        try:
+            await sleeper.handle()
+        finally:
+            await clean_up.handle()
+
+    async with serve(handler) as client:
+        assert (await client.get("/", headers=SHORT)).status_code == 504
+        assert (await sleeper.fate(), await clean_up.fate()) == ("cancelled", "finished")
+
+
+@only_uvicorn
+async def test_a_browser_can_read_our_504_when_cors_is_added_after_us(host):
+    app = application("fastapi-inside", Sleeper().handle, timeout=LIMIT)
+    app.add_middleware(CORSMiddleware, allow_origins=["https://shop.test"])
+    async with host(app) as client:
+        response = await client.get("/", headers={"origin": "https://shop.test"})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (
+        504,
+        "https://shop.test",
+    )
+
+
+@only_uvicorn
+@pytest.mark.parametrize("framework", ["fastapi-inside"])
+async def test_a_post_that_safety_calls_a_read_is_cancelled(serve):
+    sleeper = Sleeper()
+    async with serve(sleeper.handle, safety={"POST /": "read"}) as client:
+        response = await client.post("/", headers=SHORT)
+        assert (response.status_code, await sleeper.fate()) == (504, "cancelled")
+    assert "x-should-retry" not in response.headers
+
+
+async def test_repeats_of_a_header_are_read_up_to_a_limit_and_all_reach_the_application():
+    seen = []
+
+    async def app(scope, receive, send):
+        seen.append((len(scope["headers"]), round(hedgerow.remaining())))
+
+    headers = [(b"x-request-timeout-ms", b"9000")] * 40_000 + [(b"x-request-timeout-ms", b"1000")]
+    await HedgerowMiddleware(app)(
+        {"type": "http", "method": "GET", "path": "/", "headers": headers}, None, None
+    )
+    assert seen == [(40_001, 9)]
+
+
+def sleepy_site():
+    return application("starlette-inside", Sleeper().handle)
+
+
+def test_a_route_is_cancelled_under_granians_own_task_type():
+    port = free_port()
+    command = [sys.executable, "-m", "granian", "--interface=asginl", "--task-impl=rust", "--host=127.0.0.1"]
+    command += [f"--port={port}", "--no-log", "--factory", f"{__name__}:sleepy_site"]
+    with subprocess.Popen(command) as granian:
+        try:
+            wait_for_port(port)
+            assert httpx.get(f"http://127.0.0.1:{port}", headers=SHORT, timeout=60).status_code == 504
+        finally:
+            granian.terminate()

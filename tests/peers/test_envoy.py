@@ -8,14 +8,25 @@ from pathlib import Path
 import grpc
 import httpx
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 
+import hedgerow
 from hedgerow import Policy
+from hedgerow_http import HedgerowMiddleware
 from tests.support import adapters, free_port, program, wait_for_port
+from tests.support.servers import grpc_serving, serving, uvicorn_serving
 from tests.support.witness import DOWN
 
 FILTERS = "type.googleapis.com/envoy.extensions.filters"
 HTTP_OPTIONS = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
 RETRIES = {"retry_on": "5xx,unavailable", "num_retries": 2}
+ISTIO_RETRIES = {
+    "retry_on": "connect-failure,refused-stream,unavailable,cancelled,retriable-status-codes",
+    "retriable_status_codes": [503],
+    "num_retries": 2,
+}
 
 pytestmark = [
     pytest.mark.parametrize("kind", ["grpc", "grpc-aio", "asgi"]),
@@ -59,12 +70,13 @@ def configuration(port, upstream, version, route):
 
 @pytest.fixture
 def envoy(kind, service, launch, tmp_path):
-    """Puts Envoy before the service, with these settings on its route, and gives its address."""
+    """Puts Envoy before the service or `upstream`, with these settings on its route. Gives its address."""
 
-    async def start(**route):
+    async def start(upstream=None, **route):
         port, path = free_port(), tmp_path / "envoy.json"
         version = "http_protocol_options" if kind == "asgi" else "http2_protocol_options"
-        path.write_text(json.dumps(configuration(port, service.port, version, route)))
+        target = service.port if upstream is None else int(upstream.rpartition(":")[2])
+        path.write_text(json.dumps(configuration(port, target, version, route)))
         binary = program("envoy", Path(sys.executable).parent)
         launch(binary, "-c", path, "--concurrency", "1", "--disable-hot-restart", "--log-level", "error")
         await asyncio.to_thread(wait_for_port, port)
@@ -115,3 +127,49 @@ async def test_our_deadline_and_our_stop_pass_through_it(kind, envoy, service, w
     await client.close()
     assert (reply.answer, len(service.starts), witness.count) == ("unavailable", 1, 3)
     assert 3 < service.time_left[0] <= 4.98
+
+
+@pytest.mark.parametrize("bare", [False, True], ids=["hedgerow", "control"])
+async def test_istios_retries_do_not_repeat_a_write(kind, envoy, service, witness, bare):
+    witness.script(then=DOWN)
+    async with serving("asgi-around" if kind == "asgi" else kind, service.run, bare=bare) as ask:
+        address = await envoy(ask.address, retry_policy=ISTIO_RETRIES)
+        if kind == "asgi":
+            async with httpx.AsyncClient(verify=False) as client:
+                status = (await client.post(f"http://{address}/work/1")).status_code
+        else:
+            async with grpc.aio.insecure_channel(address) as channel:
+                status = (await channel.unary_unary("/test.Test/Change")(b"").code()).name
+    assert status in (500, "UNKNOWN") and len(service.starts) == 1
+
+
+async def test_a_stream_or_upload_may_outlast_its_timeout(kind, envoy):
+    """Envoy counts from the request's end, so the handler must still have time then."""
+
+    async def slowly():
+        for _ in range(3):
+            await asyncio.sleep(0.3)
+            yield b"x"
+
+    def blocking(requests, context):
+        return b"".join(hedgerow.check() or request for request in requests)
+
+    async def awaiting(requests, context):
+        return b"".join([hedgerow.check() or request async for request in requests])
+
+    async def upload(request):
+        body = await request.body()
+        return Response(body if 0 < hedgerow.remaining() < 0.6 else "no time")
+
+    if kind == "asgi":
+        app = HedgerowMiddleware(Starlette(routes=[Route("/", upload, methods=["POST"])]))
+        async with uvicorn_serving(app) as origin, httpx.AsyncClient(verify=False) as client:
+            address = await envoy(origin, timeout="0.6s")
+            assert (await client.post(f"http://{address}/", content=slowly())).content == b"xxx"
+        return
+    handler = grpc.stream_unary_rpc_method_handler(blocking if kind == "grpc" else awaiting)
+    async with (
+        grpc_serving(kind, {"Upload": handler}) as direct,
+        grpc.aio.insecure_channel(await envoy(direct.address, timeout="0.6s")) as channel,
+    ):
+        assert await channel.stream_unary("/test.Test/Upload")(slowly()) == b"xxx"

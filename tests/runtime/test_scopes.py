@@ -1,10 +1,13 @@
 """Deadline scopes."""
 
 import asyncio
+import concurrent.futures
 
 import pytest
+from opentelemetry import trace
 
 import hedgerow
+from hedgerow._runtime.executor import ThreadPoolExecutor
 from hedgerow.testing import virtual_clock
 
 
@@ -49,3 +52,14 @@ async def test_another_cancellation_stays_one():
     task.cancel()
     await asyncio.wait([task])
     assert task.cancelled()
+
+
+def test_a_pools_jobs_inherit_the_deadline_and_the_trace(spans):
+    def look(_=None):
+        return hedgerow.remaining() is not None, trace.get_current_span().is_recording()
+
+    with ThreadPoolExecutor(1) as ours, concurrent.futures.ThreadPoolExecutor(1) as plain:
+        with hedgerow.deadline(60), spans.provider.get_tracer("test").start_as_current_span("outer"):
+            assert [ours.submit(look).result(), *ours.map(look, [1])] == [(True, True)] * 2
+            assert plain.submit(look).result() == (False, False)
+        assert ours.submit(look).result() == (False, False)

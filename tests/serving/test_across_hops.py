@@ -1,30 +1,44 @@
 """The rules across hops, through every kind of server, with a gRPC and an HTTP dependency below."""
 
+import asyncio
+import logging
+import threading
 import time
 
 import pytest
 import requests
-from opentelemetry import trace
+from opentelemetry import propagate, trace
+from opentelemetry.propagators.aws import AwsXRayPropagator
 
 import hedgerow
 from hedgerow import Budget, Policy, Retry
+from hedgerow._base import wire
 from hedgerow.testing import virtual_clock
 from protos.witness_pb2 import Note
 from tests.support import eventually
-from tests.support.servers import KINDS, serving
+from tests.support.servers import ALL_KINDS, GRPC_KINDS, serving
 from tests.support.witness import DOWN, HANG, Step
 
 TIMEOUT = "x-request-timeout-ms"
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=ALL_KINDS)
 def kind(request):
     return request.param
 
 
-@pytest.fixture(params=["grpc-plain", "requests"])
-def adapter(request):
-    return request.param
+@pytest.fixture
+def adapter(kind):
+    """Each protocol is served with each below it, though not by every kind of server."""
+    return "grpc-plain" if kind in ("grpc", "grpc-aio-def", "asgi-around", "flask") else "requests"
+
+
+@pytest.fixture(autouse=True)
+def quiet_django(caplog):
+    """It logs every answer of 400 or more, and Flask logs an error before we turn it into an answer."""
+    for name in ("django.request", "tests.support.servers"):
+        caplog.set_level(logging.CRITICAL, name)
+    caplog.handler.setLevel(logging.NOTSET)
 
 
 @pytest.fixture
@@ -179,6 +193,8 @@ async def test_the_cause_counts_before_the_latest_call(kind, below, witness):
 
 async def test_any_other_error_stays_the_frameworks(kind, below, witness, caplog):
     witness.script(Step("not_found"))
+    for name in ("django.request", "tests.support.servers"):
+        caplog.set_level(logging.NOTSET, name)
     async with serving(kind, below()) as ask:
         assert (await ask()).answer == "internal"
         await eventually(lambda: any(record.levelname == "ERROR" for record in caplog.records))
@@ -200,12 +216,11 @@ async def test_the_handler_of_a_repeat_does_not_retry_for_ten_seconds(kind, belo
     ]
 
 
-@pytest.mark.parametrize("kind", ["asgi-inside", "asgi-around"])
 async def test_a_429_that_a_write_relays_says_stop(kind, below, witness):
     witness.script(then=Step("rate_limited", wait=60))
     async with serving(kind, handled(below(), "rate_limited")) as ask:
         read, write = await ask(), await ask(method="POST")
-    assert (read.stop, read.headers["retry-after"], write.stop) == (False, "60", True)
+    assert (read.stop, read.wait, write.stop) == (False, 60, True)
 
 
 async def test_a_server_span_continues_the_callers_trace(kind, spans):
@@ -222,7 +237,8 @@ async def test_a_server_span_continues_the_callers_trace(kind, spans):
     if kind.startswith("grpc"):
         assert (span.name, span.attributes["rpc.status_code"]) == ("test.Test/Work", "UNAVAILABLE")
     else:
-        assert (span.name, span.attributes["http.response.status_code"]) == ("GET /work/{name}", 503)
+        name = {"flask": "GET /work/<name>", "django": "GET"}.get(kind, "GET /work/{name}")
+        assert (span.name, span.attributes["http.response.status_code"]) == (name, 503)
     assert "secret" not in span.to_json()
 
 
@@ -240,10 +256,13 @@ async def test_without_an_sdk_the_callers_trace_is_still_passed_on(kind, connect
     assert witness.arrivals[0].headers["traceparent"] == parent
 
 
-@pytest.mark.parametrize("kind", ["asgi-inside", "asgi-around"])
 async def test_that_stop_also_covers_detached_calls_and_beats_a_copied_header(kind, below, witness):
     witness.script(then=Step("rate_limited", wait=60))
-    work = handled(hedgerow.detached()(below()), "rate_limited", {"x-should-retry": "true"})
+    work = handled(
+        hedgerow.detached()(below()),
+        "rate_limited",
+        {"x-should-retry": "true", "grpc-retry-pushback-ms": "5"},
+    )
     async with serving(kind, work) as ask:
         assert (await ask(method="POST")).stop
 
@@ -254,3 +273,75 @@ async def test_detached_calls_do_not_multiply_retries(kind, below, witness):
         assert (await ask()).stop
         await ask([("x-previous-attempts", "1")])
     assert witness.count == 3 + 1
+
+
+async def test_a_server_span_says_which_limit_bound_it(kind, spans):
+    async with serving(kind, lambda: None, timeout=8, tracer_provider=spans.provider) as ask:
+        for count, headers in enumerate(([(TIMEOUT, "3000")], []), 1):
+            await ask(headers)
+            await eventually(lambda count=count: len(spans.ended) == count)
+    limits = [
+        (span.attributes["hedgerow.deadline.source"], round(span.attributes["hedgerow.deadline.remaining"]))
+        for span in spans.ended
+    ]
+    assert limits == [("caller", 3), ("server", 8)]
+
+
+async def test_a_fixed_limit_refuses_with_a_digest_of_the_request(kind):
+    entered, free = threading.Event(), threading.Event()
+
+    def work():
+        entered.set()
+        free.wait(5)
+
+    async with serving(kind, work, shedding=hedgerow.Shedding(max_concurrent=1)) as ask:
+        first = asyncio.create_task(ask())
+        await eventually(entered.is_set)
+        refused = await ask(method="POST")
+        free.set()
+        assert (await first).answer == "ok"
+    path = "/test.Test/Change" if kind in GRPC_KINDS else "/work/1"
+    assert (refused.answer, refused.headers[wire.UNPROCESSED]) == ("unavailable", "true") and refused.wait
+    assert refused.headers[wire.REFUSED] == wire.request_digest("POST", path)
+
+
+async def test_a_relayed_refusal_is_stripped(kind):
+    relayed = {wire.UNPROCESSED: "true", wire.REFUSED: "0123456789abcdef"}
+    async with serving(kind, lambda: ("unavailable", relayed)) as ask:
+        assert (await ask(method="POST")).headers.keys().isdisjoint(relayed)
+
+
+async def test_a_write_that_has_run_invites_no_retry_unless_its_caller_calls_it_safe(
+    kind, below, witness, caplog
+):
+    witness.script(then=Step("unavailable", wait=45))
+    async with serving(kind, below()) as ask:
+        write, safe = await ask(method="POST"), await ask([(wire.REPEATABLE, "true")], "POST")
+    assert (write.answer, write.stop, write.wait) == ("internal", True, None)
+    assert (safe.answer, safe.stop, safe.wait) == ("unavailable", False, 45)
+    logged = [record.getMessage() for record in caplog.records if "its answer is" in record.getMessage()]
+    assert len(logged) == 2 and "test_across_hops.py" in logged[0]
+    assert "scripted" not in logged[0] and witness.address not in logged[0]
+
+
+async def test_a_deadline_inside_a_vendors_error_is_found(kind):
+    def work():
+        raise LookupError("request timed out") from hedgerow.DeadlineExceeded()
+
+    async with serving(kind, work) as ask:
+        read, write = await ask(), await ask(method="POST")
+    assert (read.answer, read.stop, write.answer, write.stop) == ("deadline", False, "deadline", True)
+
+
+async def test_an_ignored_calls_hint_passes_only_with_its_own_status(kind, below, witness):
+    witness.script(Step("rate_limited", wait=3600), Step("unavailable", wait=3600))
+    async with serving(kind, handled(below(), "unavailable")) as ask:
+        assert [(await ask()).wait for _ in range(2)] == [None, 3600]
+
+
+async def test_a_trace_header_with_capitals_is_joined(kind, monkeypatch):
+    monkeypatch.setattr(propagate, "_HTTP_TEXT_FORMAT", AwsXRayPropagator())
+    header, seen = "Root=1-5759e988-bd862e3fe1be46a994272793;Parent=53995c3f42cd8ad8;Sampled=1", []
+    async with serving(kind, lambda: seen.append(trace.get_current_span().get_span_context())) as ask:
+        await ask([("x-amzn-trace-id", header)])
+    assert seen[0].trace_id == 0x5759E988BD862E3FE1BE46A994272793

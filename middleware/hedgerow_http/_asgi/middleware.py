@@ -10,7 +10,7 @@ from hedgerow import ConfigError, Shedding
 from hedgerow.adapter import Safety, Server
 from hedgerow_http._asgi.messages import App, Receive, Scope, Send
 from hedgerow_http._asgi.responder import Responder
-from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, hear_framework_errors, takes
+from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, hear_framework_errors, inner_timeout, takes
 
 RESPONDER = "hedgerow.responder"
 
@@ -72,9 +72,7 @@ class HedgerowMiddleware:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
         elif RESPONDER in scope:  # a mounted application has the middleware too
-            if server.limiter is not None:
-                raise ConfigError("shedding must be set on the outermost HedgerowMiddleware")
-            scope[RESPONDER].shorten(server.timeout)
+            scope[RESPONDER].shorten(inner_timeout(server))
             await self.app(scope, receive, send)
         elif not isinstance(task := asyncio.current_task(), asyncio.Task):
             # granian can run requests in a task type of its own, which cannot be cancelled.

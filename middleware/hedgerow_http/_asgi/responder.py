@@ -11,7 +11,6 @@ from opentelemetry.util.types import AttributeValue
 
 from hedgerow.adapter import ErrorAnswer, Request, Server, read_headers
 from hedgerow_http._asgi.disconnect import DisconnectWatch
-from hedgerow_http._asgi.internals import lost_its_route
 from hedgerow_http._asgi.messages import (
     App,
     Message,
@@ -22,9 +21,10 @@ from hedgerow_http._asgi.messages import (
     route_template,
     send_problem,
 )
-from hedgerow_http._asgi.stopping import stoppable
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 from hedgerow_http._serving import CLIENT_LEFT, describe
+from hedgerow_http._stopping import stoppable
+from hedgerow_http._stopping.internals import lost_its_route
 
 # Watching for a disconnect takes a task, which a request that ends sooner than this is spared.
 _WATCH_AFTER = 0.05

@@ -1,9 +1,9 @@
-"""Cancels a handler, once that can do no harm."""
+"""Finds the moment at which an async handler can be cancelled without harm."""
 
 import asyncio
 
 from hedgerow.adapter import Request
-from hedgerow_http._asgi.internals import handlers_task, waits_for_thread
+from hedgerow_http._stopping.internals import handlers_task, waits_for_thread
 
 _THREAD_POLL = 0.02
 

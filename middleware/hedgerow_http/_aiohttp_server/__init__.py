@@ -1,0 +1,1 @@
+"""The middleware for aiohttp's server."""

@@ -1,0 +1,111 @@
+"""What is particular to WSGI. The rules that every server shares are in tests/serving."""
+
+import asyncio
+import io
+import subprocess
+import sys
+import wsgiref.validate
+
+import django.core.asgi
+import fastapi
+import flask
+import httpx
+import pytest
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+import hedgerow
+from hedgerow_http import HedgerowMiddleware, WSGIMiddleware
+from tests.support import eventually, free_port, wait_for_port
+from tests.support.servers import django_wsgi, gunicorn_serving
+
+STATED = {"x-request-timeout-ms": "5000"}
+
+
+def left():
+    seconds = hedgerow.remaining()
+    return str(seconds and round(seconds))
+
+
+def site():
+    app = flask.Flask(__name__)
+    app.route("/")(left)
+    app.route("/stream", endpoint="stream")(lambda: (left() for _ in range(2)))
+    app.route("/file", endpoint="file")(lambda: flask.send_file(io.BytesIO(b"x" * 9), "text/plain"))
+    app.route("/late", endpoint="late")(late)
+    app.post("/upload", endpoint="upload")(lambda: f"{left()} {len(flask.request.get_data())} {left()}")
+    app.wsgi_app = WSGIMiddleware(app.wsgi_app)
+    return app
+
+
+def late():
+    raise hedgerow.DeadlineExceeded
+
+
+async def get(app, *paths, method="GET", **options):
+    async with gunicorn_serving(app) as origin, httpx.AsyncClient(base_url=origin, verify=False) as client:
+        return [await client.request(method, path, **options) for path in paths]
+
+
+def test_flask_under_the_gunicorn_command():
+    port = free_port()
+    command = [sys.executable, "-m", "gunicorn", "-b", f"127.0.0.1:{port}", "--no-control-socket"]
+    with subprocess.Popen([*command, f"{__name__}:site()"], stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_for_port(port)
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False, timeout=60) as client:
+                texts = [client.get(path, headers=STATED).text for path in ("/", "/stream", "/file")]
+                assert (texts, client.get("/").text) == (["5", "NoneNone", "x" * 9], "None")
+                assert client.get("/late").json()["status"] == 504
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+async def test_envoys_timeout_counts_from_the_end_of_the_body(chunked):
+    async def parts():
+        yield b"abc"
+        await asyncio.sleep(0.01)
+        yield b"def"
+
+    headers = {"x-envoy-expected-rq-timeout-ms": "5000"}
+    (response,) = await get(
+        site(), "/upload", method="POST", headers=headers, content=parts() if chunked else b"abcdef"
+    )
+    assert response.text == "None 6 5"
+
+
+async def test_a_generator_keeps_to_the_protocol_and_is_closed_once(spans):
+    closed = []
+
+    def app(environ, start_response):
+        try:
+            if environ["PATH_INFO"] == "/late":
+                late()
+            seconds = left()
+            start_response("200 OK", [("content-type", "text/plain")])
+            yield seconds.encode()
+        finally:
+            closed.append(True)
+
+    wrapped = wsgiref.validate.validator(WSGIMiddleware(app, tracer_provider=spans.provider))
+    fine, failed = await get(wrapped, "/", "/late", headers=STATED)
+    await eventually(lambda: len(spans.ended) == 2)
+    assert (fine.text, failed.status_code, closed) == ("5", 504, [True, True])
+
+
+async def test_a_mounted_application_may_have_the_middleware_too(spans):
+    inner = flask.Flask(__name__)
+    inner.route("/")(left)
+    mounts = {"/inner": WSGIMiddleware(inner, timeout=2, tracer_provider=spans.provider)}
+    app = WSGIMiddleware(DispatcherMiddleware(inner, mounts), timeout=9, tracer_provider=spans.provider)
+    assert [response.text for response in await get(app, "/inner/", "/")] == ["2", "9"]
+    assert (len(spans.started), spans.all_ended()) == (2, True)
+
+
+def test_the_wrong_kind_of_application_names_the_right_middleware():
+    for app in (flask.Flask(__name__), django_wsgi(), WSGIMiddleware(django_wsgi())):
+        with pytest.raises(hedgerow.ConfigError, match=r"to WSGIMiddleware$"):
+            HedgerowMiddleware(app)
+    for app in (fastapi.FastAPI(), django.core.asgi.get_asgi_application()):
+        with pytest.raises(hedgerow.ConfigError, match=r"to HedgerowMiddleware$"):
+            WSGIMiddleware(app)
