@@ -117,3 +117,9 @@ async def connect(adapter, witness, spans, no_stray_logs):
     yield make
     for client in made:
         await client.close()
+
+
+@pytest.fixture
+def first_replica_first(monkeypatch):
+    """Of replicas that are equally good, the first is chosen."""
+    monkeypatch.setattr("hedgerow._base.chance.draw", lambda: 0.0)

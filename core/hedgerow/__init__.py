@@ -2,10 +2,12 @@
 
 from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow._policy.files import load
-from hedgerow._policy.settings import Breaker, Budget, Hedge, Policy, Retry, Shedding
+from hedgerow._policy.settings import Breaker, Budget, Hedge, Policy, RateLimit, Retry, Shedding
 from hedgerow._protect import protect
+from hedgerow._runtime.executor import ThreadPoolExecutor
 from hedgerow._runtime.scope import check, deadline, detached, override, remaining
 from hedgerow._serving.idempotency.release import release_key
+from hedgerow._targets.discovery import dns
 
 __all__ = [
     "Breaker",
@@ -15,11 +17,14 @@ __all__ = [
     "DeadlineExceeded",
     "Hedge",
     "Policy",
+    "RateLimit",
     "Retry",
     "Shedding",
+    "ThreadPoolExecutor",
     "check",
     "deadline",
     "detached",
+    "dns",
     "load",
     "override",
     "protect",

@@ -15,6 +15,7 @@ from hedgerow._policy.a6 import A6Policy, A6Retry
 from hedgerow._policy.files import load
 from hedgerow._policy.patterns import Match
 from hedgerow._policy.settings import Policy, Retry
+from hedgerow._targets.budget import ADAPTIVE_RATIO
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,24 +82,43 @@ def _listed(statuses: Any) -> str:
 def _as_json(verdict: Verdict) -> dict[str, Any]:
     report = dataclasses.asdict(verdict)
     del report["policy"]["fallback"], report["formula"]
+    # JSON has no infinity.
+    for holder, name in ((report, "worst_case"), (report, "waits"), (report["policy"], "timeout")):
+        holder[name] = "inf" if holder[name] == math.inf else holder[name]
     return report
 
 
 def _rows(verdict: Verdict) -> Iterator[tuple[str, str]]:
     policy = verdict.policy
     yield "timeout", duration(policy.timeout) if policy.timeout else "none"
-    yield "attempt timeout", duration(policy.attempt_timeout) if policy.attempt_timeout else "none"
+    yield "attempt timeout", _attempt_timeout(policy)
     yield "safety", _safety(Match(verdict.pattern, policy))
     yield "retry", _retry(policy.retry) if policy.retry else "off"
     yield "hedge", _hedge(verdict)
     yield "budget", _budget(policy)
     yield "breaker", _breaker(policy)
+    if (rate_limit := policy.rate_limit) is not None:
+        pace = (
+            "first attempts wait in line too"
+            if rate_limit.rate is None
+            else f"{rate_limit.rate:g} calls a second"
+        )
+        yield "rate limit", f"{pace}, for each {rate_limit.by or 'credential'}"
     if isinstance(policy, A6Policy) and policy.wait_for_ready is not None:
         yield "wait for ready", "yes" if policy.wait_for_ready else "no"
-    yield "most attempts", str(verdict.attempts)
+    yield (
+        "most attempts",
+        "as many as fit" if policy.retry and policy.retry.attempts is None else str(verdict.attempts),
+    )
     yield "worst case", f"{duration(verdict.worst_case)} ({verdict.formula})"
     for problem in verdict.problems:
         yield "PROBLEM", problem
+
+
+def _attempt_timeout(policy: Policy) -> str:
+    if policy.attempt_timeout == "auto":
+        return "3 x the learned p99, and none on the last attempt"
+    return duration(policy.attempt_timeout) if policy.attempt_timeout else "none"
 
 
 def _safety(match: Match) -> str:
@@ -109,8 +129,9 @@ def _safety(match: Match) -> str:
 
 
 def _retry(retry: Retry) -> str:
+    statuses = "the default statuses" if retry.on is None else _listed(retry.on)
     text = (
-        f"{retry.attempts} attempts on {'the default statuses' if retry.on is None else _listed(retry.on)}; "
+        f"{retry.attempts or 'unlimited'} attempts on {statuses}; "
         f"backoff {duration(retry.initial_backoff)} x {retry.multiplier:g} "
         f"up to {duration(retry.max_backoff)}, {retry.jitter} jitter"
     )
@@ -132,7 +153,9 @@ def _budget(policy: Policy) -> str:
     if isinstance(policy, A6Policy) and (throttle := policy.throttle):
         return f"throttle of {throttle.max_tokens:g} tokens, {throttle.token_ratio:g} for a success"
     if budget := policy.budget:
-        return f"{budget.ratio:g} x successes + {budget.reserve} in {duration(budget.window)}"
+        text = f"{ADAPTIVE_RATIO if budget.ratio is None else budget.ratio:g} x successes + {budget.reserve}"
+        refunds = "; adaptive" * (budget.ratio is None)
+        return f"{text} in {duration(budget.window)}{refunds}"
     return "off"
 
 

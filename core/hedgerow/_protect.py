@@ -3,148 +3,197 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, Unpack, cast
+from collections.abc import Callable, Mapping
+from contextvars import Token
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
 
 from hedgerow._base import clock
-from hedgerow._base.clock import NEVER
-from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow._base.outcome import LOCAL, OK, TIMEOUT, Outcome, give_up_behind
+from hedgerow._base.errors import ConfigError, DeadlineExceeded
+from hedgerow._base.outcome import LOCAL, OK, TIMEOUT, GiveUp, Outcome, give_up_behind
 from hedgerow._base.validation import check_choice
-from hedgerow._calling import async_driver, thread_driver
+from hedgerow._calling.async_driver import run_async
+from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
-from hedgerow._calling.client import Client, ClientOptions
-from hedgerow._calling.engine import Attempt
-from hedgerow._calling.route import Route, resolve_safety
+from hedgerow._calling.client import Client
+from hedgerow._calling.route import Operation
+from hedgerow._calling.sender import AsyncSender, Attempt, BlockingSender, Description, Failure, Reply, Sender
+from hedgerow._calling.thread_driver import run
 from hedgerow._policy.patterns import Policies, is_async, refuse_async_fallback
 from hedgerow._policy.settings import Safety
-from hedgerow._runtime.scope import Hop, Scope, current_scope, leave
+from hedgerow._runtime.scope import UNLIMITED, Allowance, Effect, Hop, Scope, current_scope, leave
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 WaitHint = Callable[[Any], float | None]
-Errors = type[Exception] | tuple[type[Exception], ...]
+Errors = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
 
 
-class _Protected:
+class _Protected(NamedTuple):
     """One decorated function."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        client: Client,
-        on: Errors,
-        safety: Safety,
-        wait_hint: WaitHint | None,
-    ) -> None:
-        named: Any = getattr(function, "func", function)  # a partial has no name of its own
-        if not hasattr(named, "__qualname__"):
-            named = type(named)
-        self.name = named.__qualname__
-        target = client.target or f"{named.__module__}.{self.name}"
-        match = client.table.default
-        self.route = Route(match.policy, resolve_safety(match, safety), target=target, name=self.name)
-        self.function = function
-        self.telemetry = client.telemetry
-        self.on = on
-        self.wait_hint = wait_hint
+    function: Callable[..., Any]
+    description: Description
+    passes: Callable[[Exception], bool]
+    wait_hint: WaitHint | None
 
 
-class _FunctionCall(Call):
-    protocol = "function"
+class _FunctionHop(Hop):
+    """The function is a handler to the calls that it makes: they see its attempt's limit and count."""
 
+    def __init__(self, attempt: LiveAttempt, outer: Hop | None) -> None:
+        super().__init__(attempt.state.expires, attempt.state.previous, attempt.state.started)
+        self.attempt: LiveAttempt | None = attempt
+        self._outer = outer
+        if outer is not None:
+            self.detached_blocks = outer.detached_blocks
+
+    def time_limit(self) -> float:
+        attempt = self.attempt
+        if attempt is None:
+            return self.deadline
+        attempt.call.refresh()
+        return attempt.state.expires
+
+    def allowance(self, effect: Effect, started: float) -> Allowance:
+        attempt, limit = self.attempt, self.time_limit()
+        if attempt is None:
+            return UNLIMITED.until(limit, "policy")
+        limits = attempt.call.limits
+        return Allowance(
+            limit, limit, limits.source if limit == limits.deadline else "policy", limits.grace_from
+        )
+
+    def sent(self, effect: Effect) -> None:
+        if self._outer is not None:
+            self._outer.sent(effect)
+
+    def deadline_raised(self) -> None:
+        if self._outer is not None:
+            self._outer.deadline_raised()
+
+    def holds_a_request(self) -> bool:
+        return self._outer is not None and self._outer.holds_a_request()
+
+
+class _FunctionSender(Sender):
     def __init__(self, protected: _Protected, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._scope = scope = current_scope.get()
-        deadline = min(scope.deadline(), clock.now() + (protected.route.policy.timeout or NEVER))
-        super().__init__(protected.name, protected.route, protected.telemetry, scope, deadline)
         self._protected = protected
+        self._scope = current_scope.get()
         self._invoke = functools.partial(protected.function, *args, **kwargs)
-        self._hops: dict[int, Hop] = {}
+        self._hops: dict[int, _FunctionHop] = {}
 
-    def _enter(self, attempt: Attempt) -> Any:
-        """The function is a handler to the calls that it makes: they see its limit and its attempt count."""
-        hop = self._hops[attempt.number] = Hop(attempt.expires, attempt.previous, attempt.started)
-        if self._scope.hop is not None:
-            hop.detached_blocks = self._scope.hop.detached_blocks
+    def _enter(self, attempt: Attempt) -> Token[Scope]:
+        assert isinstance(attempt, LiveAttempt)
+        # A moment later, so that a call inside ends as a timeout and not as a cancellation.
+        attempt.backstop = clock.kept_back(attempt.time_left()) / 2
+        hop = self._hops[attempt.number] = _FunctionHop(attempt, self._scope.hop)
         return current_scope.set(Scope(self._scope.limit, hop, self._scope.changes))
 
-    def _succeeded(self, attempt: Attempt) -> Outcome:
-        self._hops[attempt.number].lapse()
-        return OK
+    def _succeeded(self, attempt: Attempt, value: object) -> Reply:
+        hop = self._hops[attempt.number]
+        hop.attempt = None
+        hop.lapse()
+        return Reply(OK, value)
 
-    def result(self) -> Any:
-        last, outer = self.engine.last, self._scope.hop
+    def pass_up(self, call: Call["_FunctionSender"]) -> None:
+        """How the calls inside ended says more to the handler than how the function did."""
+        last, outer = call.engine.last, self._scope.hop
         inner = self._hops.get(last.number) if last else None
+        if outer is not None and inner is not None:
+            outer.latest = inner.latest or (None if call.winner else outer.latest)
+            outer.rate_limited |= inner.rate_limited
+        for hop in self._hops.values():
+            hop.deadline, hop.attempt = hop.time_limit(), None
+
+    def request_headers(self) -> Mapping[str, Any]:
+        invoke = self._invoke
         try:
-            return super().result()
-        finally:
-            if outer is not None and inner is not None:
-                outer.latest = outer.latest if last and last.error and not inner.latest else inner.latest
-                outer.rate_limited |= inner.rate_limited
+            return inspect.signature(invoke.func).bind_partial(*invoke.args, **invoke.keywords).arguments
+        except (TypeError, ValueError):  # some built-in functions have no signature
+            return invoke.keywords
 
-    def expiry(self, attempt: Attempt) -> float:
-        """A moment later, so that a call inside ends as a timeout and not as a cancellation."""
-        return attempt.expires + clock.kept_back(attempt.expires - attempt.started) / 2
+    def describe(self, replica: str | None, number: int) -> dict[str, Any]:
+        return {"code.function.name": self._protected.description.operation.name}
 
-    def timed_out(self, attempt: Attempt) -> Outcome:
+    def timed_out(self, attempt: Attempt, message: str) -> Failure:
         hop = self._hops.get(attempt.number)
-        self.engine.replayable &= not (hop and hop.latest and hop.latest.write)
-        return super().timed_out(attempt)
+        self._commit_in_a_write(attempt, hop.latest if hop else None)
+        return super().timed_out(attempt, message)
 
-    def describe(self, attempt: Attempt | None) -> dict[str, Any]:
-        return {"code.function.name": self.name}
+    @staticmethod
+    def _commit_in_a_write(attempt: Attempt, inner: GiveUp | None) -> None:
+        if inner is not None and inner.write:
+            attempt.commit()
 
-    def own_error(self, kind: type[DeadlineExceeded] | type[CircuitOpen], message: str) -> Exception:
-        return kind(message)
+    def classify(self, attempt: Attempt, error: Exception) -> Failure:
+        try:
+            return Failure(self._outcome(attempt, error), error)
+        except Exception as hook_error:  # the user's `on` or `wait_hint`
+            return Failure(LOCAL, hook_error)
 
-    def classify(self, attempt: Attempt, error: Exception) -> Outcome:
-        protected, hop = self._protected, self._hops.get(attempt.number)
+    def _outcome(self, attempt: Attempt, error: Exception) -> Outcome:
+        assert isinstance(attempt, LiveAttempt)
+        protected, hop, members = self._protected, self._hops.get(attempt.number), _members(error)
         behind = give_up_behind(error)
-        if behind and behind.at < attempt.started:  # the same error object was raised before
+        if behind and behind.at < attempt.state.started:  # the same error object was raised before
             behind = None
         # A vendor's SDK may wrap a failed response in an error of its own, with no cause.
         inner = behind or (hop.latest if hop else None)
-        if isinstance(error, DeadlineExceeded) and attempt.nearly_expired(clock.now()):
-            self.engine.replayable &= not (inner and inner.write)
+        if all(isinstance(member, DeadlineExceeded) for member in members) and attempt.nearly_expired():
+            self._commit_in_a_write(attempt, inner)
             return TIMEOUT
-        if isinstance(error, ConfigError) or not isinstance(error, protected.on):
+        if isinstance(error, ConfigError) or not protected.passes(error):
             return LOCAL
         if inner and (inner.trouble or inner.stop):
             return LOCAL if hop and hop.rate_limited else Outcome("relayed")
         if behind:
             return LOCAL
-        if protected.wait_hint is None:
-            return Outcome("raised")
-        try:
-            hint = protected.wait_hint(error)
-            wait = None if hint is None else float(hint)
-        except Exception as hook_error:
-            attempt.error = hook_error
-            return LOCAL
-        return Outcome("raised", wait=wait if wait is not None and 0 <= wait < math.inf else None)
+        hints = () if protected.wait_hint is None else map(protected.wait_hint, members)
+        waits = (float(hint) for hint in hints if hint is not None)
+        return Outcome("raised", wait=max((wait for wait in waits if 0 <= wait < math.inf), default=None))
 
 
-class _BlockingFunctionCall(_FunctionCall, thread_driver.BlockingCall):
-    def send(self, attempt: Attempt) -> Outcome:
+def _members(error: Exception) -> list[Exception]:
+    """The errors in a group, as a task group raises them, or else the one error."""
+    if not isinstance(error, ExceptionGroup):
+        return [error]
+    return [member for each in error.exceptions for member in _members(each)]
+
+
+class _BlockingFunctionSender(_FunctionSender, BlockingSender):
+    def send(self, attempt: Attempt) -> Reply:
         token = self._enter(attempt)
         try:
-            attempt.value = self._invoke()
+            value = self._invoke()
         finally:
             leave(token)
-        if inspect.iscoroutine(attempt.value):
-            attempt.value.close()
-            raise ConfigError(f"{self.name} returned a coroutine; protect an `async def` that awaits it")
-        return self._succeeded(attempt)
+        if inspect.iscoroutine(value):
+            value.close()
+            name = self._protected.description.operation.name
+            raise ConfigError(f"{name} returned a coroutine; protect an `async def` that awaits it")
+        return self._succeeded(attempt, value)
 
 
-class _AsyncFunctionCall(_FunctionCall, async_driver.AsyncCall):
-    async def send(self, attempt: Attempt) -> Outcome:
+class _AsyncFunctionSender(_FunctionSender, AsyncSender):
+    async def send(self, attempt: Attempt) -> Reply:
         token = self._enter(attempt)
         try:
-            attempt.value = await self._invoke()
+            value = await self._invoke()
         finally:
             leave(token)
-        return self._succeeded(attempt)
+        return self._succeeded(attempt, value)
+
+
+def _predicate(on: Errors) -> Callable[[Exception], bool]:
+    if callable(on) and not isinstance(on, type) and not is_async(on):
+        return lambda error: all(map(on, _members(error)))
+    kinds: tuple[Any, ...] = on if isinstance(on, tuple) else (on,)
+    if not kinds or not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise ConfigError(f"on must be an Exception class, a tuple of them or a plain function, not {on!r}")
+    return lambda error: isinstance(error, kinds) or all(isinstance(each, kinds) for each in _members(error))
 
 
 def protect(
@@ -153,16 +202,25 @@ def protect(
     on: Errors,
     safety: Safety,
     wait_hint: WaitHint | None = None,
-    **options: Unpack[ClientOptions],
+    target: str | None = None,
+    call_spans: bool = True,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Apply a policy to a sync or async function.
 
-    `on` names the errors that may pass if the function is called again, and `safety` says whether it may
-    be. `wait_hint(error)` gives the seconds that the dependency asked for, or None.
+    Args:
+        policy: A `Policy`, or a mapping whose pattern "*" is used.
+        on: The errors that may pass if the function is called again: their classes, or a function that is
+            given an error and says so. A group passes if all its members do.
+        safety: Whether it may be called again: "read", "idempotent" or "write".
+        wait_hint: A function of the error that gives the seconds that the dependency asked for, or None.
+        target: The dependency's name. By default it is the function's qualified name.
+        call_spans: False leaves out the span around each call's attempts.
+        tracer_provider: In place of the global one.
+        meter_provider: In place of the global one.
     """
-    kinds = on if isinstance(on, tuple) else (on,)
-    if not kinds or not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
-        raise ConfigError(f"on must be an Exception class or a tuple of them, not {on!r}")
+    passes = _predicate(on)
     check_choice("safety", safety, Safety)
     if safety == "keyed":
         raise ConfigError(
@@ -171,8 +229,15 @@ def protect(
         )
     if wait_hint is not None and (not callable(wait_hint) or is_async(wait_hint)):
         raise ConfigError(f"wait_hint must be a plain function of the error, not {wait_hint!r}")
-    client = Client(policy, blocking=False, **options)
-    if client.table.matches and "*" not in client.table.matches:
+    client = Client(
+        policy,
+        blocking=False,
+        target=target,
+        call_spans=call_spans,
+        tracer_provider=tracer_provider,
+        meter_provider=meter_provider,
+    )
+    if client.policies() and "*" not in client.policies():
         raise ConfigError("protect uses the pattern '*' of a mapping, and this one has none")
 
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -181,21 +246,36 @@ def protect(
         for layer in (function, inspect.unwrap(function), type(function).__call__):
             if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
                 raise ConfigError(f"protect cannot wrap the generator {function!r}: it cannot be run again")
-        protected = _Protected(function, client, on, safety, wait_hint)
+        named: Any = getattr(function, "func", function)  # a partial has no name of its own
+        if not hasattr(named, "__qualname__"):
+            named = type(named)
+        operation = Operation(
+            named.__qualname__, f"{named.__module__}.{named.__qualname__}", declared=safety, overridable=False
+        )
+        description = Description(operation, default_timeout=None)
+        protected = _Protected(function, description, passes, wait_hint)
 
         if is_async(function):
 
             @functools.wraps(function)
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                return await async_driver.run(_AsyncFunctionCall(protected, args, kwargs))
+                call = Call(client, description, _AsyncFunctionSender(protected, args, kwargs))
+                try:
+                    return await run_async(call)
+                finally:
+                    call.sender.pass_up(call)
 
             return cast(Callable[Parameters, Result], awaiting)
 
-        refuse_async_fallback(protected.route.policy)
+        refuse_async_fallback(client.route(operation, None, None).policy)
 
         @functools.wraps(function)
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            return thread_driver.run(_BlockingFunctionCall(protected, args, kwargs))
+            call = Call(client, description, _BlockingFunctionSender(protected, args, kwargs))
+            try:
+                return run(call)
+            finally:
+                call.sender.pass_up(call)
 
         return blocking
 

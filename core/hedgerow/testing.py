@@ -1,7 +1,6 @@
 """Tools for the tests of code that uses Hedgerow. Each acts on the whole process."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from hedgerow._base import clock as _clock
 from hedgerow._base.outcome import CANCELLED, StopReason
 from hedgerow._base.shared import reset as _reset
 from hedgerow._base.validation import check_number
-from hedgerow._calling.call import Call, observers
+from hedgerow._calling.call import AnyCall, observers
 from hedgerow._calling.spans import outcome_name
 
 __all__ = ["AttemptRecord", "VirtualClock", "record_attempts", "reset", "virtual_clock"]
@@ -28,7 +27,7 @@ class VirtualClock:
         self._offset = 0.0
 
     def now(self) -> float:
-        return time.monotonic() + self._offset
+        return _clock.real_now() + self._offset
 
     def advance(self, seconds: float) -> None:
         """Jump ahead: past a deadline, a budget's window or a breaker's cooldown."""
@@ -71,10 +70,10 @@ def record_attempts() -> Iterator[list[AttemptRecord]]:
     """Collect the attempts of every call that ends while the block runs."""
     records: list[AttemptRecord] = []
 
-    def observe(call: Call, reason: StopReason) -> None:
+    def observe(call: AnyCall, reason: StopReason) -> None:
         for attempt in call.engine.attempts:
             outcome = attempt.outcome or CANCELLED
-            which = (call.name, call.engine.route.target, attempt.number, attempt.kind)
+            which = (call.route.name, call.route.target.name, attempt.number, attempt.kind)
             records.append(AttemptRecord(*which, outcome_name(outcome), outcome.status, reason))
 
     observers.append(observe)

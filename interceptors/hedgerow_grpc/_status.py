@@ -6,8 +6,7 @@ from typing import Any
 import grpc
 from google.protobuf import duration_pb2, empty_pb2, message, unknown_fields
 
-from hedgerow._base import wire
-from hedgerow._base.outcome import LOCAL, Outcome
+from hedgerow.adapter import Outcome, wire
 
 Pairs = Iterable[tuple[str, str | bytes]]
 
@@ -20,26 +19,26 @@ _CALLERS_MISTAKES = ("Invalid metadata", "Exception serializing request!", "Exce
 
 
 def as_headers(metadata: Pairs | None) -> dict[str, str]:
-    headers: dict[str, str] = {}
+    values: dict[str, list[str]] = {}
     for key, value in metadata or ():
         if isinstance(value, str):
-            headers[key] = f"{headers[key]},{value}" if key in headers else value
-    return headers
+            values.setdefault(key, []).append(value)
+    return {key: ",".join(each) for key, each in values.items()}
 
 
-def outcome_of(error: Exception) -> Outcome:
+def outcome_of(error: Exception, method: str) -> Outcome:
     status: Any = error
     if not isinstance(error, grpc.RpcError) or not hasattr(error, "trailing_metadata"):
-        return LOCAL
+        return Outcome("local")
     if status.details() in _CALLERS_MISTAKES:
-        return LOCAL
+        return Outcome("local")
     trailers = tuple(status.trailing_metadata() or ())
     headers = as_headers(trailers)
     wait, stop = _retry_info(trailers), False
     if wire.PUSHBACK in headers:
         pushback = wire.read_pushback(headers[wire.PUSHBACK])
         wait, stop = (None, True) if pushback is None else (max(pushback, wait or 0.0), False)
-    unprocessed = wire.says(headers, wire.UNPROCESSED, "true")
+    unprocessed = wire.proves_unprocessed(headers, "POST", f"/{method}")
     return Outcome("status", status.code().name, wait, stop, unprocessed)
 
 

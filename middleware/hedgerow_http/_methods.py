@@ -2,7 +2,7 @@
 
 import os
 
-from hedgerow._policy.settings import Safety
+from hedgerow.adapter import Safety
 
 DECLARED_SAFETY: dict[str, Safety] = {
     **dict.fromkeys(("GET", "HEAD", "OPTIONS", "TRACE", "QUERY"), "read"),

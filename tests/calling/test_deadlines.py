@@ -1,11 +1,13 @@
 """Promise 1, through every client adapter: time only shrinks."""
 
+import math
 import pickle
 
 import pytest
 
 import hedgerow
 from hedgerow import Hedge, Policy, Retry
+from hedgerow.adapter import Description
 from tests.support import Stopwatch, adapters, eventually
 from tests.support.witness import DOWN, HANG, Step
 
@@ -90,13 +92,16 @@ async def test_a_servers_own_timeout_at_the_end_of_an_attempt_counts_as_ours(con
     assert (witness.count, spans.reasons) == (3, ["ok", "deadline"])
 
 
+@pytest.mark.parametrize("adapter", [*adapters.GRPC, "requests"])
 async def test_a_call_with_no_limit_at_all_still_ends(connect, witness, monkeypatch):
-    monkeypatch.setattr("hedgerow_grpc._client.methods.DEFAULT_TIMEOUT", 0.3)
+    monkeypatch.setattr(Description.__new__, "__defaults__", (None, None, 0.3, *Description(None)[4:]))
     monkeypatch.setattr("hedgerow_http._client.call.DEFAULT_TIMEOUT", 0.3)
-    witness.script(HANG, Step(delay=0.5))
-    assert isinstance((await connect().read()).error, hedgerow.DeadlineExceeded)
+    witness.script(HANG, then=Step(delay=0.5))
+    error = (await connect().read()).error
+    assert isinstance(error, hedgerow.DeadlineExceeded) and "default limit of 30 s" in error.__notes__[0]
+    assert (await connect(Policy(timeout=math.inf)).read()).answer == "ok"
     assert (await connect().read(timeout=5)).answer == "ok"
-    assert witness.count == 2
+    assert witness.count == 3
 
 
 async def test_a_huge_timeout_is_usable(connect, witness):

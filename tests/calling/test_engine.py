@@ -13,9 +13,9 @@ from hedgerow import Breaker, Budget, Hedge, Policy, Retry, testing
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import CANCELLED, LOCAL, OK, TIMEOUT, Outcome, StopReason
 from hedgerow._calling.engine import Engine
-from hedgerow._calling.route import Route
 from hedgerow._policy import backoff
 from hedgerow._targets.latency import Latency
+from tests.support.engines import engine_of, route_of
 
 DOWN = Outcome("status", 503)
 SLACK = 1e-9
@@ -79,9 +79,9 @@ class Run:
 
 
 def drive(route, script, now=0.0):
-    engine = Engine(route, now + (script.timeout or NEVER), script.inherited, random.Random(0).random)
+    engine = engine_of(route, now + (script.timeout or NEVER), script.inherited)
     engine.replayable = script.replayable
-    engine.hedging &= script.replayable
+    engine.unhedged = engine.unhedged if script.replayable else "body"
     cancel_at, answers = now + (script.cancel_after or NEVER), itertools.cycle(script.answers)
     due, ends, decided, reported_at = {}, {}, {}, now
     while engine.reason is None:
@@ -144,7 +144,7 @@ def check_call(route, script, run):
 )
 def test_the_six_promises(policy, safety, replicas, calls):
     testing.reset()
-    route = Route(policy, safety, target="t", name="m", replicas=[f"r{n}" for n in range(replicas)])
+    route = route_of(policy, safety, replicas)
     now, successes, repeats = 0.0, [], []
     for script in calls:
         run = drive(route, script, now)
@@ -160,11 +160,11 @@ def test_the_six_promises(policy, safety, replicas, calls):
                 assert spent <= (allowance / 2 if attempt.kind == "hedge" else allowance)
         successes += [now] * (run.engine.reason == "ok")
     # A probe that was cancelled does not keep its breaker shut.
-    assert all(circuit.state != "half_open" or circuit.allows(now) for circuit in route.circuits)
-
-
-def route_of(policy, safety="read"):
-    return Route(policy, safety, target="t", name="m")
+    assert all(
+        circuit.state != "half_open" or circuit.allows(now)
+        for replica in route.replicas()
+        for circuit in replica.circuits.values()
+    )
 
 
 def test_when_two_attempts_end_together_the_first_report_wins():
@@ -188,10 +188,10 @@ def test_the_price_of_the_default_budget(error_rate, failed, load):
 def test_the_breaker_opens_on_a_ratio_within_its_window():
     route = route_of(Policy(retry=None, breaker=Breaker()))
     for start, calls in ((0, 19), (11, 19), (11, 2)):
-        assert route.circuits[0].state == "closed"
+        assert route.replicas()[0].circuit(Breaker()).state == "closed"
         for number in range(calls):
             drive(route, Script([(0.001, OK if number % 2 else DOWN)]), start)
-    assert route.circuits[0].state == "open"
+    assert route.replicas()[0].circuit(Breaker()).state == "open"
 
 
 @pytest.mark.parametrize(("jitter", "least", "most"), [("full", 0, 2), ("equal", 1, 2), ("grpc", 1.6, 2.4)])
@@ -204,8 +204,8 @@ def test_cancelled_slow_attempts_keep_the_learned_delay_from_shrinking():
     latency, chance = Latency(95), random.Random(2)
     for _ in range(20_000):
         seconds = chance.uniform(0.01, 1)
-        if latency.delay is not None and seconds > latency.delay:
-            latency.unanswered(min(seconds, latency.delay + 0.1))
+        if latency.seconds is not None and seconds > latency.seconds:
+            latency.unanswered(min(seconds, latency.seconds + 0.1))
         else:
             latency.answered(seconds)
-    assert latency.delay == pytest.approx(0.95, abs=0.03)
+    assert latency.seconds == pytest.approx(0.95, abs=0.03)

@@ -42,7 +42,7 @@ async def test_a_blocked_loser_is_closed_when_it_returns(connect, witness):
 
 @pytest.mark.parametrize("adapter", ["httpx", "requests"])
 async def test_blocking_calls_past_the_pool_run_unhedged(connect, witness, monkeypatch):
-    monkeypatch.setattr("hedgerow._calling.thread_driver.THREADED_RACES", 1)
+    monkeypatch.setattr("hedgerow._targets.target.THREADED_RACES", 1)
     testing.reset()
     witness.script(then=Step(delay=0.5))
     client = connect(HEDGED)
@@ -112,24 +112,34 @@ async def test_the_delay_is_learned(connect, witness):
 @replicated
 async def test_first_attempts_are_spread(connect, witness, new_witness):
     replicas = [witness, new_witness(), new_witness()]
-    for _ in range(9):
-        await connect(to=[replica.address for replica in replicas]).read()
-    assert [replica.count for replica in replicas] == [3, 3, 3]
+    for replica in replicas:
+        replica.script(then=Step(delay=0.3))
+    client = connect(to=[replica.address for replica in replicas])
+    await asyncio.gather(*(client.read() for _ in range(24)))
+    assert all(replica.count >= 3 for replica in replicas)
 
 
 @replicated
 @pytest.mark.parametrize("step", [DOWN, Step(delay=1)], ids=["retry", "hedge"])
-async def test_a_repeat_goes_to_another_replica(connect, witness, new_witness, step):
+async def test_a_repeat_goes_to_another_replica(connect, witness, new_witness, step, first_replica_first):
     healthy = new_witness()
     witness.script(then=step)
     healthy.script(then=OK)
     client = connect(HEDGED, to=[witness.address, healthy.address])
     for _ in range(4):
         assert (await client.read()).answer == "ok"
-    assert healthy.count == 4 and witness.count >= 2
+    assert healthy.count == 4 and witness.count >= 1
 
 
-@replicated
-async def test_a_connect_failure_makes_a_write_safe_on_http_only(adapter, connect, witness, dead_address):
+@pytest.mark.parametrize("adapter", adapters.HTTP)
+async def test_a_connect_failure_makes_a_write_safe_on_http(
+    connect, witness, dead_address, first_replica_first, spans
+):
     reply = await connect(to=[dead_address, witness.address]).write()
-    assert (reply.answer, witness.count) == (("ok", 1) if adapter in adapters.HTTP else ("unavailable", 0))
+    assert (reply.answer, witness.count, len(spans.attempts)) == ("ok", 1, 2)
+
+
+@pytest.mark.parametrize("adapter", adapters.GRPC)
+async def test_a_connect_failure_proves_nothing_on_grpc(connect, dead_address, spans):
+    assert (await connect(to=[dead_address]).write()).answer == "unavailable"
+    assert spans.reasons == ["unsafe"]

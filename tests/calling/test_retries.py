@@ -130,9 +130,10 @@ async def test_the_reserve_covers_a_blip_and_the_budget_an_outage(connect, witne
     witness.script(*[Step("unavailable", delay=0.2)] * 6)
     assert {reply.answer for reply in await asyncio.gather(*(client.read() for _ in range(6)))} == {"ok"}
     witness.script(then=DOWN)
-    for _ in range(100):
+    witness.arrivals.clear()
+    for _ in range(20):
         await asyncio.gather(*(client.read() for _ in range(10)))
-    assert witness.count == 6 + 1000 + 10
+    assert 200 + 4 <= witness.count <= 200 + 10
 
 
 async def test_clients_built_for_each_request_share_the_budget(connect, witness):

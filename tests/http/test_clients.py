@@ -119,10 +119,10 @@ async def test_a_body_that_breaks_is_not_retried(connect, witness, spans):
     assert (witness.count, spans.reasons) == (1, ["committed"])
 
 
-async def test_a_429_makes_a_write_safe_and_backs_off_from_a_second(connect, witness):
+async def test_a_429_with_no_hint_backs_off_from_a_second(connect, witness):
     witness.script(Step("rate_limited"), Step("rate_limited"))
     with virtual_clock() as clock:
-        assert (await connect().write("a")).text == "a"
+        assert (await connect().read("a")).text == "a"
     assert [round(wait - 0.1) for wait in clock.waits] == [1, 2]
 
 
@@ -153,7 +153,7 @@ async def test_retry_after(connect, witness, value, least, most):
     if least is None:
         assert (reply.answer, clock.waits) == ("unavailable", [])
     else:
-        assert reply.answer == "ok" and least <= clock.waits[0] <= most
+        assert reply.answer == "ok" and least <= sum(clock.waits) <= most
 
 
 async def test_a_generated_body_is_sent_once(adapter, connect, witness, spans):
@@ -337,16 +337,16 @@ async def test_a_slow_generated_upload_stops_at_the_deadline(connect, witness):
     assert len(made) < 10 and not any(arrival.body for arrival in witness.arrivals)
 
 
-async def test_a_replicas_redirect_to_itself_keeps_the_credentials(connect, witness, new_witness):
+async def test_a_replicas_redirect_to_itself_keeps_the_credentials(
+    connect, witness, new_witness, first_replica_first
+):
     replicas = [witness, new_witness()]
     client = connect(to=[replica.address for replica in replicas])
-    await client.read()
+    witness.script(DOWN)
     replicas[1].script(redirect(307, f"{replicas[1].address}/read/"))
     assert (await client.read(headers={"authorization": "me"})).answer == "ok"
-    assert (witness.arrivals[-1].method, witness.arrivals[-1].headers["authorization"]) == (
-        "GET /read/",
-        "me",
-    )
+    last = max((arrival for each in replicas for arrival in each.arrivals), key=lambda arrival: arrival.at)
+    assert (last.method, last.headers["authorization"]) == ("GET /read/", "me")
 
 
 async def test_a_temporary_file_is_sent_again(adapter, connect, witness):

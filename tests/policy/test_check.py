@@ -4,19 +4,18 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hedgerow import Hedge, Policy, Retry
-from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import TIMEOUT
 from hedgerow._calling.check import check_chain
-from hedgerow._calling.engine import Engine
-from hedgerow._calling.route import Route
 from hedgerow._cli import main
 from tests.policy.configs import config, entry, hedging, retrying
+from tests.support.engines import engine_of, route_of
 
 FOUR_OF_90 = '["*"]\nattempt_timeout = 90\nretry.attempts = 4\n'
 
@@ -92,8 +91,13 @@ def test_settings_that_can_have_no_effect(check, pattern, lines, shown):
 
 def run_engine(policy, share_of_attempt, chance, hedging=True):
     """When a call ends whose every attempt fails, and how many it made."""
-    engine = Engine(Route(policy, "read", target="t", name="n"), NEVER, 0, chance)
-    engine.hedging &= hedging
+    engine = engine_of(route_of(policy))
+    engine.unhedged = None if hedging else "threads"
+    with mock.patch("hedgerow._base.chance.draw", chance):
+        return time_out_every_attempt(engine, policy, share_of_attempt)
+
+
+def time_out_every_attempt(engine, policy, share_of_attempt):
     now, ends = 0.0, {}
     while engine.reason is None:
         if attempt := engine.advance(now):

@@ -189,7 +189,7 @@ async def test_client_metrics(adapter, connect, witness, meters):
     assert meters.by("hedgerow.attempts", "hedgerow.attempt.kind") == {"first": 2, "hedge": 1, "retry": 2}
     assert meters.by("hedgerow.give_ups", "hedgerow.call.stop_reason") == {"attempts": 1, "breaker": 1}
     assert meters.by("hedgerow.hedges.won", "hedgerow.target") == {"stock": 1}
-    assert meters.by("hedgerow.budget.remaining", "hedgerow.target")["stock"] == pytest.approx(7.1)
+    assert meters.by("hedgerow.budget.remaining", "hedgerow.target")["stock"] == pytest.approx(7.14)
     assert meters.by("hedgerow.breaker.state", "hedgerow.replica")[witness.address] == 2
     if adapter in adapters.GRPC:
         assert meters.by("rpc.client.call.duration", "rpc.status_code") == {"OK": 1, "UNAVAILABLE": 2}

@@ -27,11 +27,11 @@ GRPC_CODES = (
     "UNAUTHENTICATED",
 )
 
-RETRIED_BY_DEFAULT: frozenset[Status] = frozenset({"UNAVAILABLE", 408, 429, 502, 503, 504})
+RETRIED_BY_DEFAULT: frozenset[Status] = frozenset({"UNAVAILABLE", 408, 429, 502, 503, 504, 529})
 SERVER_FAULTS: frozenset[Status] = frozenset({"UNAVAILABLE", "INTERNAL", "UNKNOWN", *range(500, 1000)})
 OUT_OF_TIME: frozenset[Status] = frozenset({"DEADLINE_EXCEEDED", 504})
 RATE_LIMITED: frozenset[Status] = frozenset({"RESOURCE_EXHAUSTED", 429})
-UNAVAILABLE: frozenset[Status] = frozenset({"UNAVAILABLE", 502, 503})
+UNAVAILABLE: frozenset[Status] = frozenset({"UNAVAILABLE", 502, 503, 529})
 STILL_RUNNING: frozenset[Status] = frozenset({"ABORTED", 409})
 
 Result = Literal[
@@ -56,20 +56,34 @@ StopReason = Literal[
     "server_stop",
     "upstream_retry",
     "committed",
+    "line_full",
+    "no_replica",
     "cancelled",
 ]
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What an adapter tells the engine about one attempt."""
+    """What an adapter tells the engine about one attempt.
+
+    Args:
+        result: "ok"; "status" for an error that the server gave; "lost" for a failed connection; "timeout";
+            "raised" for any other failure that may pass; "local" for one that says nothing of the server.
+        status: The HTTP status number, or the name of the gRPC code.
+        wait: The seconds that the server asked for before another attempt.
+        stop: The server said not to retry.
+        unprocessed: The server proved that it refused this request before any work.
+        unsent: No byte of the request left.
+        retry: The server said that a retry is worth it, whatever the status.
+    """
 
     result: Result
     status: Status | None = None
     wait: float | None = None
     stop: bool = False
-    unprocessed: bool = False  # the server says that it refused the request before any work
-    unsent: bool = False  # no connection was made, so no byte of the request left
+    unprocessed: bool = False
+    unsent: bool = False
+    retry: bool = False
 
     @property
     def server_fault(self) -> bool:
@@ -77,7 +91,13 @@ class Outcome:
 
     @property
     def did_nothing(self) -> bool:
-        return self.unsent or self.unprocessed or self.status == 429
+        return self.unsent or self.unprocessed
+
+    @property
+    def rate_limited(self) -> bool:
+        """Without a hint, RESOURCE_EXHAUSTED is as likely to mean a message over the size limit."""
+        hinted = self.status in ("RESOURCE_EXHAUSTED", 403) or self.result == "raised"
+        return self.status == 429 or (hinted and self.wait is not None)
 
     @property
     def out_of_time(self) -> bool:
@@ -103,13 +123,23 @@ class GiveUp(NamedTuple):
     write: bool = False  # another call in its place might repeat an effect
     at: float = 0.0
     status: Status | None = None  # of the last answer
+    attempts: int = 0
+    may_have_run: bool = False  # some attempt, whatever the last answer says of its own
 
 
 _MARK = "_hedgerow_give_up"
 
 
 def mark(error_or_response: object, give_up: GiveUp) -> None:
-    vars(error_or_response)[_MARK] = give_up
+    """An answer that takes no attributes, as a third party's may not, goes unmarked."""
+    getattr(error_or_response, "__dict__", {})[_MARK] = give_up
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As `error.add_note`, but once, and also on an error that is frozen."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
 
 
 def marked(error: BaseException) -> GiveUp | None:

@@ -1,4 +1,4 @@
-"""The state that calls share within a process: budgets, breakers, latencies and replica rotations."""
+"""The state that calls share within a process. It is forgotten after a fork."""
 
 import os
 import threading
@@ -16,6 +16,8 @@ class Resettable(Protocol):
 
 
 State = TypeVar("State", bound=Resettable)
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 _lock = threading.Lock()
 _live: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -34,6 +36,15 @@ def shared(kind: Callable[..., State], *arguments: Hashable, scope: Hashable = N
         if len(_recent) > KEPT_ENTRIES:
             _recent.popitem(last=False)
         return state
+
+
+def kept(table: dict[Key, Value], key: Key, make: Callable[[], Value], limit: int) -> Value:
+    """The entry of `key`, made if it is missing. Past `limit` entries the least recently asked for goes."""
+    with _lock:
+        value = table[key] = table.pop(key) if key in table else make()
+        if len(table) > limit:
+            del table[next(iter(table))]
+        return value
 
 
 def everything() -> list[Resettable]:

@@ -26,6 +26,9 @@ SHOULD_RETRY = "x-should-retry"
 IDEMPOTENCY_KEY = "idempotency-key"
 REPLAYED = "idempotent-replayed"
 
+# These describe one attempt. A handler that forwards its own request's headers must not forward them.
+OF_ONE_ATTEMPT = frozenset({TIMEOUT, PREVIOUS_ATTEMPTS, GRACE, REPEATABLE})
+
 _GRPC_TIMEOUT = "grpc-timeout"
 _MILLISECOND_TIMEOUTS = (TIMEOUT, "connect-timeout-ms", "x-envoy-expected-rq-timeout-ms")
 _GRPC_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
@@ -77,6 +80,13 @@ def says(headers: Headers, name: str, word: str) -> bool:
 def request_digest(method: str, path: str) -> str:
     """Names the request that a refusal is about. `path` is decoded, and has no query. gRPC uses POST."""
     return hashlib.sha256(f"{method} {path}".encode(errors="replace")).hexdigest()[:16]
+
+
+def proves_unprocessed(headers: Headers, method: str, path: str) -> bool:
+    """A refusal that names another request was relayed by a handler, which has run."""
+    return says(headers, UNPROCESSED, "true") and (
+        REFUSED not in headers or headers[REFUSED].strip() == request_digest(method, path)
+    )
 
 
 def read_pushback(value: str) -> float | None:

@@ -1,61 +1,54 @@
 """Acts on the engine's decisions for asyncio calls."""
 
-import abc
 import asyncio
-import functools
 import inspect
+import types
+from collections.abc import Generator
 from typing import Any
 
 from opentelemetry import context
 
-from hedgerow._base.outcome import Outcome
+from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
-from hedgerow._calling.engine import Attempt
+from hedgerow._calling.sender import AsyncSender, Failure, Reply
 from hedgerow._runtime.alarm import Alarm
+
+_Task = asyncio.Task[Reply | Failure]
 
 # How long a winner waits for the cancelled losers to unwind. One that resists cleans up after itself.
 _UNWIND_SECONDS = 0.1
 
 # The event loop holds its tasks only weakly.
-_unwinding: set[asyncio.Task[Outcome]] = set()
+_unwinding: set[_Task] = set()
 
 
-class AsyncCall(Call):
-    @abc.abstractmethod
-    async def send(self, attempt: Attempt) -> Outcome:
-        """Wait for the attempt's first response, and put it in `attempt.value`. Cancelling stops it."""
-
-    async def discard(self, attempt: Attempt) -> None:
-        """Free an answer that the caller will not get."""
-
-
-async def run(call: AsyncCall) -> Any:
+async def run_async(call: Call[AsyncSender]) -> Any:
+    """Make the call in this task, and give its answer or raise its error. Cancelling this cancels it."""
     engine = call.engine
     call.begin()
     try:
-        if engine.hedging:
+        if engine.hedging and call.route.hedge_delay() is not None:
             await _race(call)
+        elif engine.hedging:
+            engine.unhedged = "learning"
         while engine.reason is None:
-            attempt = call.start_attempt()
-            if attempt is not None:
-                if not call.end_attempt(attempt, await _send(call, attempt)):
-                    await call.discard(attempt)
+            if (attempt := call.start_attempt()) is not None:
+                for value in call.end_attempt(attempt, await _send(call, attempt)):
+                    await call.sender.discard(value)
             elif engine.reason is None:
-                await asyncio.sleep(call.pause())
+                await call.waiter.sleep_async(call.pause())
     except BaseException:
-        call.abandon()
-        if engine.last is not None:
-            await call.discard(engine.last)
+        for value in call.abandon():
+            await call.sender.discard(value)
         raise
     try:
         return call.result()
     except Exception as error:
-        fallback = engine.route.policy.fallback
-        if fallback is None or not call.falls_back():
+        if call.route.fallback is None or not call.falls_back():
             raise
         served = False
         try:
-            value = fallback(error)
+            value = call.route.fallback(error)
             if inspect.isawaitable(value):
                 value = await value
             served = True
@@ -64,57 +57,76 @@ async def run(call: AsyncCall) -> Any:
             call.end_fallback(error, served=served)
 
 
-async def _send(call: AsyncCall, attempt: Attempt) -> Outcome:
+async def _send(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failure:
     token = None if attempt.context is None else context.attach(attempt.context)
-    alarm = None if call.times_itself else Alarm(functools.partial(call.expiry, attempt))
+    alarm = Alarm(attempt.due)
     try:
-        if alarm is None:
-            return await call.send(attempt)
+        # The alarm is set after the first step, in which the sender may hand the timeout to its library.
+        steps = call.sender.send(attempt).__await__()
+        waiting = steps.send(None)
         with alarm:
-            return await call.send(attempt)
+            reply: Reply = await _resume(steps, waiting)
+            return reply
+    except StopIteration as done:
+        at_once: Reply = done.value
+        return at_once
     except Exception as error:
-        return call.timed_out(attempt) if alarm is not None and alarm.rang else call.failed(attempt, error)
+        return call.timed_out(attempt) if alarm.rang else call.failed(attempt, error)
     finally:
         if token is not None:
             context.detach(token)
 
 
-async def _compete(call: AsyncCall, attempt: Attempt) -> Outcome:
-    outcome = await _send(call, attempt)
-    if attempt.outcome is not None:  # it lost, yet went on
-        await call.discard(attempt)
-    return outcome
+@types.coroutine
+def _resume(steps: Generator[Any, None, Reply], waiting: object) -> Generator[Any, None, Reply]:
+    """Await the rest of a coroutine whose first step has been taken."""
+    try:
+        while True:
+            try:
+                yield waiting
+            except BaseException as error:
+                waiting = steps.throw(error)
+            else:
+                waiting = steps.send(None)
+    except StopIteration as done:
+        reply: Reply = done.value
+        return reply
 
 
-async def _race(call: AsyncCall) -> None:
+async def _compete(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failure:
+    result = await _send(call, attempt)
+    if attempt.abandoned and isinstance(result, Reply):  # it lost, yet went on
+        await call.sender.discard(result.value)
+    return result
+
+
+async def _race(call: Call[AsyncSender]) -> None:
     engine = call.engine
-    tasks: dict[asyncio.Task[Outcome], Attempt] = {}
+    tasks: dict[_Task, LiveAttempt] = {}
     try:
         while engine.reason is None:
             if ended := next((task for task in tasks if task.done()), None):
-                attempt = tasks.pop(ended)
-                if not call.end_attempt(attempt, ended.result()):
-                    await call.discard(attempt)
+                for value in call.end_attempt(tasks.pop(ended), ended.result()):
+                    await call.sender.discard(value)
             elif started := call.start_attempt():
                 tasks[asyncio.create_task(_compete(call, started))] = started
             elif tasks:
                 await asyncio.wait(tasks, timeout=call.pause(), return_when=asyncio.FIRST_COMPLETED)
             elif engine.reason is None:
-                await asyncio.sleep(call.pause())
+                await call.waiter.sleep_async(call.pause())
     finally:
-        if engine.reason is None:
-            call.abandon()
         if tasks:
             await _drop(call, tasks)
 
 
-async def _drop(call: AsyncCall, tasks: dict[asyncio.Task[Outcome], Attempt]) -> None:
+async def _drop(call: Call[AsyncSender], tasks: dict[_Task, LiveAttempt]) -> None:
     running = [task for task in tasks if task.cancel()]
     for task in running:
+        tasks[task].abandoned = True
         _unwinding.add(task)
         task.add_done_callback(_unwinding.discard)
-    for task, attempt in tasks.items():
-        if task not in running:
-            await call.discard(attempt)
+    for task in tasks:
+        if task not in running and not task.cancelled() and isinstance(result := task.result(), Reply):
+            await call.sender.discard(result.value)
     if running:
         await asyncio.wait(running, timeout=_UNWIND_SECONDS)

@@ -1,285 +1,375 @@
-"""One logical call: the engine joined to the clock, the ambient scope, telemetry and the log.
+"""One logical call: the engine joined to the clock, the ambient scope, telemetry and the log."""
 
-An adapter subclasses `BlockingCall` or `AsyncCall` to send an attempt and to translate its result.
-"""
-
-import abc
-import random
-from collections.abc import Callable
-from typing import Any
-
-from opentelemetry import context, propagate
+import functools
+import uuid
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar, final
 
 from hedgerow._base import clock, wire
-from hedgerow._base.clock import LONGEST, NEVER
+from hedgerow._base.clock import LONGEST
 from hedgerow._base.errors import CircuitOpen, DeadlineExceeded
 from hedgerow._base.outcome import (
     CANCELLED,
-    RATE_LIMITED,
-    TIMEOUT,
     UNAVAILABLE,
     GiveUp,
     Outcome,
     StopReason,
     Trouble,
+    add_note,
     mark,
 )
-from hedgerow._calling.engine import Attempt, Engine
-from hedgerow._calling.route import Route
+from hedgerow._calling.attempt import LiveAttempt
+from hedgerow._calling.client import Client
+from hedgerow._calling.engine import Engine
+from hedgerow._calling.limits import Limits
+from hedgerow._calling.sender import Description, Failure, Reply, Sender
 from hedgerow._calling.spans import CallTelemetry, failure_name
-from hedgerow._runtime.scope import Scope
+from hedgerow._policy.settings import Policy
+from hedgerow._runtime.scope import current_scope
+from hedgerow._runtime.waiter import Waiter
+from hedgerow._targets.tenants import tenant_of
 from hedgerow._telemetry import log
-from hedgerow._telemetry.propagation import inject_span
-from hedgerow._telemetry.providers import Protocol, Telemetry
+from hedgerow._telemetry.propagation import trace_headers
 
-# How long a unary call or an HTTP request waits for a response when nothing at all limits it.
-DEFAULT_TIMEOUT = 30.0
+AnySender = TypeVar("AnySender", bound=Sender, covariant=True)
 
 _WRITES = ("write", "keyed")
+_NOT_SENT: dict[StopReason, str] = {
+    "breaker": "the breaker of {} is open",
+    "no_replica": "no address of {} is known",
+    "line_full": "too many calls are waiting for {}",
+}
 
 # Told of every call that ends; see `hedgerow.testing`.
-observers: list[Callable[["Call", StopReason], None]] = []
+observers: list[Callable[["AnyCall", StopReason], None]] = []
 
 
-class Call(abc.ABC):
-    """Belongs to one call. Its driver makes sure that only one thread uses it at a time."""
+def _default_tenant(sender: Sender) -> Hashable:
+    return tenant_of(sender.request_headers(), None)
 
-    protocol: Protocol
-    # The library ends an attempt when it expires, so the driver need not.
-    times_itself = False
-    # A response is followed by a body or stream, and the spans stay open until `settle`.
-    has_body = False
-    can_fall_back = True
-    # Code that is not ours runs inside an attempt, and should find its span to be the current one.
-    has_inner_layers = True
-    # How to declare the method safe, if nothing has said whether it is.
-    safety_fix: str | None = None
 
-    def __init__(self, name: str, route: Route, telemetry: Telemetry, scope: Scope, deadline: float) -> None:
-        self.name = name
+@final
+class Call(Generic[AnySender]):
+    """One call with all its attempts. Give it to `run`, `run_async` or `BackgroundCall`, once.
+
+    It takes its deadline, overrides and trace from the context in which it is made.
+
+    Args:
+        client: The client that makes it.
+        description: What the caller asked for.
+        sender: What sends its attempts.
+    """
+
+    _observer: CallTelemetry | None = None
+    _key: str | None = None
+    _ended = False
+
+    def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
+        scope, now = current_scope.get(), clock.now()
+        changes: Any = scope.changes
+        if changes and not description.operation.overridable:
+            changes = None
+        elif changes and description.incidental:
+            changes = {name: value for name, value in changes.items() if name not in ("safety", "fallback")}
+        self.client = client
+        self.description = description
+        self.sender = sender
+        self.route = route = client.route(description.operation, description.path, changes)
+        self.limits = Limits(description, route, scope, now)
+        self.waiter = Waiter()
+        self.attempts: dict[int, LiveAttempt] = {}  # those that run, or whose answer may yet be given
         self._hop = hop = scope.hop
-        self._telemetry = telemetry
-        self._observer: CallTelemetry | None = None
-        self._ended = False
-        # The attempt whose body or stream is open. In a list, as two threads may come to take it at once.
-        self.unsettled: list[Attempt] = []
-        inherited = 0
-        if hop is not None and hop.previous_attempts and clock.now() < hop.repeat_until:
-            inherited = hop.previous_attempts
-        if LONGEST < deadline < NEVER:
-            deadline = min(deadline, clock.now() + LONGEST)
-        self.engine = Engine(route, deadline, inherited, random.random)
+        inherited = description.previous_attempts
+        if hop is not None and now < hop.repeat_until:
+            inherited += hop.previous_attempts
+        tenant: Callable[[], Hashable] = functools.partial(_default_tenant, sender)
+        if route.policy.rate_limit is not None:  # its `by` is the user's code, which may raise
+            tenant = functools.partial(_same, tenant_of(sender.request_headers(), route.policy.rate_limit))
+        holds_a_request = hop is not None and hop.holds_a_request()
+        self.engine = Engine(
+            route, self.limits.deadline, inherited, self.waiter.wake, tenant, holds_a_request
+        )
+        if description.body != "memory":
+            self.engine.unhedged, self.engine.replayable = "body", description.body == "rewindable"
+        if route.safety == "keyed" and wire.IDEMPOTENCY_KEY not in sender.request_headers():
+            # HTTP's draft makes the key a quoted string.
+            self._key = f'"{uuid.uuid4()}"' if route.operation.protocol == "http" else str(uuid.uuid4())
 
-    @abc.abstractmethod
-    def describe(self, attempt: Attempt | None) -> dict[str, Any]:
-        """A new dict of the attempt's span attributes."""
+    # For adapters
 
-    @abc.abstractmethod
-    def classify(self, attempt: Attempt, error: Exception) -> Outcome:
-        """Translate an error that an attempt raised. It may put a better one in `attempt.error`."""
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why no further attempt will start. None while one may."""
+        return self.engine.reason
 
-    @abc.abstractmethod
-    def own_error(self, kind: type[DeadlineExceeded] | type[CircuitOpen], message: str) -> Exception:
-        """An error that is both a `kind` and one of the client library's own."""
+    @property
+    def winner(self) -> int | None:
+        """The number of the attempt that succeeded, if one has."""
+        return self.engine.last.number if self.engine.last and self.engine.reason == "ok" else None
 
-    def status_error(self, attempt: Attempt) -> Exception:
-        """The error to give a fallback, where the library answers a failure with a response."""
-        raise NotImplementedError
+    @property
+    def may_repeat(self) -> bool:
+        """Whether the policy allows a second attempt, so that the request must be kept."""
+        return self.route.attempts > 1
 
-    def drop_unprocessed(self, attempt: Attempt) -> None:
-        """Take that header off the answer: it is true of this attempt, but an earlier one may have run."""
-        raise NotImplementedError
+    @property
+    def policy(self) -> Policy:
+        """The one that applies to it."""
+        return self.route.policy
 
-    def expiry(self, attempt: Attempt) -> float:
-        """When the driver is to give up on the attempt's first response. It is asked again at that time."""
-        return attempt.expires
+    @property
+    def service_config(self) -> bool:
+        """Whether that comes from a gRPC service config, and so has gRFC A6's meaning."""
+        return self.route.a6 is not None
 
-    def wire_headers(self, attempt: Attempt, seconds: float) -> dict[str, str]:
-        headers = {}
-        if seconds < NEVER:
-            headers[wire.TIMEOUT] = str(int(seconds * 1000)) if seconds > 0 else "0"
-        if attempt.previous:
-            headers[wire.PREVIOUS_ATTEMPTS] = str(attempt.previous)
-        if attempt.span is not None and self._observer is not None:
-            inject_span(headers, attempt.span, self._observer.context)
-        elif trace_context := context.get_current():
-            propagate.inject(headers, trace_context)
-        return headers
+    @property
+    def wait_for_ready(self) -> bool | None:
+        """Whether to wait for a connection that is down. None leaves that to the library."""
+        return self.route.a6.wait_for_ready if self.route.a6 else self.route.patient or None
+
+    def time_left(self) -> float:
+        """The seconds to its deadline, or infinity."""
+        self.refresh()
+        return self.limits.deadline - clock.now()
+
+    # For drivers. Each makes sure that only one thread decides at a time.
 
     def begin(self) -> None:
-        if self._telemetry.active():
-            self._observer = CallTelemetry(self, self._telemetry, clock.now())
-        if self.safety_fix is not None and self.engine.route.policy.hedge is not None:
-            log.undeclared(self.name, "hedged", self.safety_fix)
+        if self.client.telemetry.active():
+            self._observer = CallTelemetry(self, self.client.telemetry, clock.now())
+        if self.route.safety_fix is not None and self.route.policy.hedge is not None:
+            log.undeclared(self.route.name, "hedged", self.route.safety_fix)
 
-    def start_attempt(self) -> Attempt | None:
-        attempt = self.engine.advance(clock.now())
-        if attempt is not None and self._observer is not None:
+    def start_attempt(self) -> LiveAttempt | None:
+        if self.engine.attempts:
+            self.refresh()
+        state = self.engine.advance(clock.now())
+        if state is None:
+            return None
+        attempt = self.attempts[state.number] = LiveAttempt(self, state)
+        if self._hop is not None:
+            self._hop.sent(self.route.effect)
+        if self._observer is not None:
             self._observer.attempt_started(self, attempt)
         return attempt
 
-    def failed(self, attempt: Attempt, error: Exception) -> Outcome:
-        if attempt.outcome is not None:  # it was given up on, and this is the echo of that
-            return attempt.outcome
-        attempt.error = error
-        return self.classify(attempt, error)
+    def failed(self, attempt: LiveAttempt, error: Exception) -> Failure:
+        if attempt.abandoned:  # this is only the echo of that
+            return Failure(CANCELLED, error)
+        return self.sender.classify(attempt, error)
 
-    def timed_out(self, attempt: Attempt) -> Outcome:
-        attempt.error = self.own_error(DeadlineExceeded, "no response came in time")
-        return TIMEOUT
+    def timed_out(self, attempt: LiveAttempt) -> Failure:
+        return self.sender.timed_out(attempt, "no response came in time")
 
-    def end_attempt(self, attempt: Attempt, outcome: Outcome) -> bool:
-        """Say whether the caller will get this attempt's answer. If not, the driver discards it."""
-        engine, now = self.engine, clock.now()
-        engine.report(attempt, outcome, now)
-        kept = engine.last is attempt and (engine.reason == "ok" or not self.falls_back())
-        if kept and self.has_body and attempt.error is None:
-            self.unsettled.append(attempt)
+    def end_attempt(self, attempt: LiveAttempt, result: Reply | Failure) -> list[Any]:
+        """Give the values of the replies that the caller will not get, for the driver to discard."""
+        engine, outcome = self.engine, result.outcome
+        attempt.ended()
+        if isinstance(result, Reply):
+            attempt.reply = result
+        else:
+            attempt.error = result.error
+        if outcome.result != "ok":
+            self.refresh()
+        engine.report(attempt.state, outcome, now := clock.now())
+        answers = engine.last is attempt.state and (engine.reason == "ok" or not self.falls_back())
+        if answers and isinstance(result, Reply) and result.streaming:
+            attempt.responded()
+            attempt.unfinished.append(None)
         elif self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
         if engine.reason is None and not engine.running:
             failure = failure_name(outcome, attempt.error)
-            log.retrying(self.name, engine.route.target, attempt.number, failure, engine.wake_at - now)
-        return kept
+            log.retrying(
+                self.route.name, self.route.target.name, attempt.number, failure, engine.wake_at - now
+            )
+        return [] if answers and len(self.attempts) == 1 else self._needless_replies()
 
     def pause(self) -> float:
         """The seconds until the engine next wants to advance."""
         engine = self.engine
-        seconds = engine.wake_at - clock.now() if engine.running else clock.wait_until(engine.wake_at)
+        # A virtual clock skips a wait for an instant, and not one for other attempts or calls.
+        skippable = not engine.running and not (
+            engine.turn and engine.turn.waiting and not engine.turn.keeps_time
+        )
+        seconds = clock.wait_until(engine.wake_at) if skippable else engine.wake_at - clock.now()
         return min(max(seconds, 0.0), LONGEST)
 
-    def abandon(self) -> None:
-        """The caller has left."""
+    def abandon(self) -> list[Any]:
+        """The caller has left. Give the values that are still to be discarded."""
         engine = self.engine
         engine.cancel(clock.now())
-        if self._hop is not None and engine.running and engine.route.safety in _WRITES:
+        if self._hop is not None and engine.running and self.route.safety in _WRITES:
             self._hop.latest = GiveUp("cancelled", write=True, at=clock.now())
-        self._end_losers()
-        self.settle(CANCELLED)
+        attempts = self._close_attempts()
+        for attempt in attempts:
+            attempt.finish(CANCELLED)
         self._end("cancelled", CANCELLED, None)
+        return [attempt.reply.value for attempt in attempts if attempt.reply is not None]
 
     def falls_back(self) -> bool:
         engine = self.engine
-        if (
-            engine.route.policy.fallback is None
-            or not self.can_fall_back
-            or engine.reason in ("ok", "cancelled")
-        ):
+        if self.route.fallback is None or engine.reason in ("ok", "cancelled"):
             return False
         outcome = engine.last.outcome if engine.last else None
         return outcome is None or outcome.server_fault or outcome.out_of_time or outcome.result == "relayed"
 
     def result(self) -> Any:
         """Once the engine has finished: the answer, or its error. For a fallback, the call stays open."""
-        engine = self.engine
-        reason, last = engine.reason, engine.last
-        assert reason is not None
-        if engine.running:
-            self._end_losers()
-        if reason == "ok":
-            assert last is not None
-            if self._hop is not None:
-                self._hop.latest = None
-            if not self.unsettled:
-                self._end(reason, last.outcome, None)
-            return last.value
-
-        falls_back = self.falls_back()
-        error: Exception | None
-        if last is None:
-            outcome, error = None, self._unsent_error(reason)
-        else:
-            outcomes = [attempt.outcome or CANCELLED for attempt in engine.attempts]
-            if outcomes[last.number - 1].unprocessed and not all(each.did_nothing for each in outcomes):
-                self.drop_unprocessed(last)
-            outcome, error = last.outcome, last.error or (self.status_error(last) if falls_back else None)
-        self._give_up(reason, outcome, error, last.value if error is None and last else None)
-        if not (self.unsettled or falls_back):
-            self._end(reason, outcome, error)
-        if error is not None:
-            raise error
-        assert last is not None
-        return last.value
+        engine, reason = self.engine, self.engine.reason
+        last = None if engine.last is None else self.attempts[engine.last.number]
+        self._close_attempts()
+        if last is None or last.reply is None or reason != "ok":
+            return self._failed_result(last)
+        value, last.reply = last.reply.value, None
+        if self._hop is not None:
+            self._hop.latest = None
+        if not last.unfinished:
+            self._end("ok", last.state.outcome, None)
+        return value
 
     def end_fallback(self, error: Exception, *, served: bool) -> None:
         engine = self.engine
         assert engine.reason is not None
         if served:
-            log.fell_back(self.name, engine.route.target)
+            log.fell_back(self.route.name, self.route.target.name)
             if self._hop is not None:
                 self._hop.latest = None
         self._end(engine.reason, engine.last.outcome if engine.last else None, error, fell_back=served)
 
-    def settle(self, outcome: Outcome | None = None, error: Exception | None = None) -> None:
-        """The body or stream has ended, as its first response did unless `outcome` says otherwise."""
-        try:
-            last = self.unsettled.pop()
-        except IndexError:
-            return
-        reason = self.engine.reason
-        assert reason is not None and last.outcome is not None
-        last.outcome = outcome = outcome or last.outcome
-        last.error = error
+    # For attempts
+
+    @property
+    def body_deadline(self) -> float:
+        return self.limits.body_deadline
+
+    def refresh(self) -> None:
+        """An inherited deadline may have lapsed or gained its grace, and the default one may be paused."""
+        if self.limits.may_move:
+            now = clock.now()
+            self.limits.update(
+                max([each.paused_for(now) for each in tuple(self.attempts.values())], default=0.0)
+            )
+            self.engine.move_deadline(self.limits.deadline, self.limits.body_deadline)
+
+    def headers(self, attempt: LiveAttempt) -> dict[str, str]:
+        headers = self.limits.headers(attempt.state, clock.now())
+        if self._key is not None:
+            headers[wire.IDEMPOTENCY_KEY] = self._key
+        if self.route.safety_stated and self.route.safety not in _WRITES:
+            headers[wire.REPEATABLE] = "true"
+        if not self.description.foreign:
+            if attempt.state.previous:
+                headers[wire.PREVIOUS_ATTEMPTS] = str(attempt.state.previous)
+            headers.update(trace_headers(attempt.context))
+        return headers
+
+    def body_ended(self, attempt: LiveAttempt, ending: Outcome | Failure | None) -> None:
+        reason, outcome = self.engine.reason, attempt.state.outcome
+        assert reason is not None and outcome is not None
+        if isinstance(ending, Failure):
+            outcome, attempt.error = ending
+            reason = "deadline" if isinstance(ending.error, DeadlineExceeded) else "committed"
+        elif ending is not None:
+            outcome = ending
+        attempt.state.outcome = outcome
         if outcome.result == "cancelled":
             reason = "cancelled"
-        elif error is not None:
-            reason = "deadline" if isinstance(error, DeadlineExceeded) else "committed"
-            self._give_up(reason, outcome, error, None)
+        elif attempt.error is not None:
+            self._announce(self._give_up(reason, outcome), outcome, attempt.error, None)
         if self._observer is not None:
-            self._observer.attempt_ended(self, last, outcome)
-        self._end(reason, outcome, error)
+            self._observer.attempt_ended(self, attempt, outcome)
+        self._end(reason, outcome, attempt.error)
 
-    def _unsent_error(self, reason: StopReason) -> Exception:
-        if reason == "breaker":
-            error = self.own_error(CircuitOpen, f"the breaker of {self.engine.route.target} is open")
+    # The end
+
+    def _needless_replies(self) -> list[Any]:
+        """A failed reply is kept while the call may yet answer with it, unless it holds a connection."""
+        engine, values = self.engine, []
+        wanted = (engine.last,) if engine.reason else (engine.latest_failure, engine.first_in_doubt)
+        for attempt in [each for each in self.attempts.values() if each.state not in engine.running]:
+            reply = attempt.reply
+            if (
+                reply is not None
+                and not attempt.unfinished
+                and (reply.streaming or attempt.state not in wanted)
+            ):
+                values.append(reply.value)
+                attempt.reply = None
+                if attempt.state in wanted:
+                    attempt.error = self.sender.status_error(reply.value)
+            if attempt.state not in wanted:
+                del self.attempts[attempt.number]
+        return values
+
+    def _close_attempts(self) -> list[LiveAttempt]:
+        attempts, running = list(self.attempts.values()), self.engine.running
+        self.attempts = {}
+        for attempt in attempts if running else ():
+            if attempt.state in running:
+                running.remove(attempt.state)
+                attempt.abandoned = True
+                if self._observer is not None:
+                    self._observer.attempt_ended(self, attempt, CANCELLED)
+        return attempts
+
+    def _failed_result(self, last: LiveAttempt | None) -> Any:
+        reason, falls_back, value = self.engine.reason, self.falls_back(), None
+        assert reason is not None
+        outcome = None if last is None else last.state.outcome
+        give_up = self._give_up(reason, outcome)
+        if last is None:
+            kind = CircuitOpen if reason in _NOT_SENT else DeadlineExceeded
+            message = _NOT_SENT.get(reason, "the deadline passed before the attempt could start")
+            error: Exception | None = self.sender.own_error(kind, message.format(self.route.target.name))
+        elif last.reply is None:
+            error = self.sender.amend(last.error, give_up)
         else:
-            error = self.own_error(DeadlineExceeded, "the deadline passed before the attempt could start")
-        if self.engine.attempts:
-            error.__cause__ = self.engine.attempts[-1].error
-        return error
+            value, last.reply = self.sender.amend(last.reply.value, give_up), None
+            error = self.sender.status_error(value) if falls_back else None
+        self._announce(give_up, outcome, error, value)
+        if not (falls_back or (last and last.unfinished)):
+            self._end(reason, outcome, error)
+        if error is not None:
+            raise error
+        return value
 
-    def _give_up(
-        self, reason: StopReason, outcome: Outcome | None, error: Exception | None, response: object
-    ) -> None:
-        engine = self.engine
-        if outcome is not None and outcome.result in ("local", "relayed"):
-            # Not this call's to explain, and an inner call's mark must stay.
-            log.gave_up(
-                self.name, engine.route.target, reason, len(engine.attempts), failure_name(outcome, error)
-            )
-            return
-        wait = engine.hint_left(clock.now()) if outcome is None or outcome.wait is None else outcome.wait
+    def _give_up(self, reason: StopReason, outcome: Outcome | None) -> GiveUp:
+        now, attempts = clock.now(), self.engine.attempts
+        wait = self.engine.hint_left(now) if outcome is None or outcome.wait is None else outcome.wait
         stop = reason == "server_stop" or (reason in ("attempts", "budget") and wait is None)
-        stop |= outcome is not None and outcome.stop
-        write = engine.route.safety in _WRITES
-        give_up = GiveUp(
+        return GiveUp(
             reason,
             _trouble(reason, outcome),
             wait,
-            stop,
-            write,
-            clock.now(),
-            outcome.status if outcome else None,
-        )
-        mark(error or response, give_up)
-        note = f"hedgerow: {self.name} {log.explain(reason, len(engine.attempts))}"
-        if error is not None and note not in getattr(error, "__notes__", ()):  # an error may be raised again
-            error.add_note(note)
-        if self._hop is not None:
-            self._hop.latest = give_up
-            self._hop.rate_limited |= outcome is not None and outcome.status in RATE_LIMITED
-        if reason == "unsafe" and self.safety_fix is not None:
-            log.undeclared(self.name, "retried", self.safety_fix)
-        log.gave_up(
-            self.name, engine.route.target, reason, len(engine.attempts), failure_name(outcome, error)
+            stop or (outcome is not None and outcome.stop),
+            write=self.route.safety in _WRITES,
+            at=now,
+            status=outcome.status if outcome else None,
+            attempts=len(attempts),
+            may_have_run=not all(each.outcome and each.outcome.did_nothing for each in attempts),
         )
 
-    def _end_losers(self) -> None:
-        running = self.engine.running
-        while running:
-            loser = running.pop()
-            if self._observer is not None:
-                self._observer.attempt_ended(self, loser, CANCELLED)
+    def _announce(
+        self, give_up: GiveUp, outcome: Outcome | None, error: Exception | None, value: object
+    ) -> None:
+        """Tell the error, the handler and the log why the call ended."""
+        name, target, reason = self.route.name, self.route.target.name, give_up.reason
+        log.gave_up(name, target, reason, give_up.attempts, failure_name(outcome, error))
+        if outcome is not None and outcome.result in ("local", "relayed"):
+            return  # not this call's to explain, and an inner call's mark must stay
+        mark(error or value, give_up)
+        if error is not None:
+            limit = self.limits.describe() if reason == "deadline" else ""
+            add_note(error, f"hedgerow: {name} {log.explain(reason, give_up.attempts)}{limit}")
+        rate_limited = outcome is not None and outcome.rate_limited
+        if self._hop is not None:
+            self._hop.latest = give_up
+            self._hop.rate_limited |= rate_limited
+        if reason == "unsafe" and self.route.safety_fix is not None:
+            log.undeclared(name, "retried", self.route.safety_fix)
+        elif reason == "unsafe" and rate_limited:
+            log.rate_limited_write(name, target)
 
     def _end(
         self, reason: StopReason, outcome: Outcome | None, error: Exception | None, fell_back: bool = False
@@ -293,11 +383,18 @@ class Call(abc.ABC):
             observer(self, reason)
 
 
+AnyCall = Call[Sender]
+
+
+def _same(tenant: Hashable) -> Hashable:
+    return tenant
+
+
 def _trouble(reason: StopReason, outcome: Outcome | None) -> Trouble | None:
     if outcome is None:
-        return "unavailable" if reason == "breaker" else "deadline"
+        return "unavailable" if reason in _NOT_SENT else "deadline"
     if outcome.out_of_time:
         return "deadline"
-    if outcome.result == "lost" or outcome.status in UNAVAILABLE or outcome.status in RATE_LIMITED:
+    if outcome.result == "lost" or outcome.status in UNAVAILABLE or (outcome.rate_limited and outcome.status):
         return "unavailable"
     return None

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hedgerow._base.clock import NEVER
-from hedgerow._calling.call import DEFAULT_TIMEOUT
-from hedgerow._calling.route import Route, resolve_safety
+from hedgerow._calling.route import Operation, Route
+from hedgerow._calling.sender import DEFAULT_TIMEOUT
 from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.backoff import backoff
 from hedgerow._policy.patterns import Match
@@ -62,7 +62,8 @@ def _shortest(*limits: Limit | None) -> Limit | None:
 
 def _handed_down(name: str, policies: Mapping[str, Policy]) -> Iterator[Limit]:
     for pattern, policy in policies.items():
-        seconds = min(policy.timeout or NEVER, policy.attempt_timeout or NEVER)
+        stated = policy.attempt_timeout
+        seconds = min(policy.timeout or NEVER, NEVER if stated is None or stated == "auto" else stated)
         if seconds < NEVER:
             setting = "timeout" if seconds == policy.timeout else "attempt_timeout"
             yield Limit(seconds, f'the outer {setting} ({name}, "{pattern}")')
@@ -107,6 +108,12 @@ def _without_effect(match: Match, route: Route) -> Iterator[str]:
             f'safety "{policy.safety}" has no effect under "{match.pattern}"; '
             "name the service, method or path"
         )
+    if policy.attempt_timeout == "auto" and (
+        route.tail_latency is None or route.attempts == 1 or not route.retry
+    ):
+        yield 'attempt_timeout "auto" has no effect unless the call is safe to repeat, and has retries'
+    if policy.hedge is not None and policy.rate_limit is not None and policy.rate_limit.rate is not None:
+        yield "no hedge is ever sent, since calls are paced to rate_limit.rate"
     if policy.hedge is None or route.non_fatal:  # non-fatal codes start attempts without a timed hedge
         return
     if route.hedge is None:
@@ -122,7 +129,7 @@ def _without_effect(match: Match, route: Route) -> Iterator[str]:
 def _judge(match: Match, given: Limit | None, outer: Limit | None) -> Verdict:
     policy = match.policy
     # What a method declares is not in the file, and a read is repeated the most.
-    route = Route(policy, resolve_safety(match, "read"), target="hedgerow check", name=match.pattern)
+    route = Route(Operation(match.pattern, "hedgerow check", declared="read"), match, "hedgerow check")
     attempts, in_turn, waits = _schedule(route)
     waits = round(waits, 9)
     own = None if policy.timeout is None else Limit(policy.timeout, "its timeout")
@@ -132,9 +139,19 @@ def _judge(match: Match, given: Limit | None, outer: Limit | None) -> Verdict:
     too_long = own and outer and own.seconds >= outer.seconds
     if too_long:
         problems.append(f"{own} is not shorter than {outer}")
-    if policy.attempt_timeout is not None:
-        worst_case = round(in_turn * policy.attempt_timeout + waits, 9)
-        formula = f"{in_turn} x {duration(policy.attempt_timeout)}"
+    if route.patient:
+        assert route.retry is not None
+        # It fits by definition: it stops when its time does.
+        default = Limit(DEFAULT_TIMEOUT, "the default timeout") if route.has_default_timeout else None
+        last_attempt = route.attempt_timeout if route.attempt_timeout < NEVER else 0.0
+        unlimited = Limit(
+            route.retry.max_wait + 2 * last_attempt, "max_wait, and its first and last attempts"
+        )
+        worst_case, formula = limit or default or unlimited
+        waits = worst_case
+    elif route.attempt_timeout < NEVER:
+        worst_case = round(in_turn * route.attempt_timeout + waits, 9)
+        formula = f"{in_turn} x {duration(route.attempt_timeout)}"
         if waits:
             formula += f" + {duration(waits)} of waits"
         if limit and worst_case > limit.seconds:

@@ -1,52 +1,92 @@
 """What every client entry point holds."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, TypedDict
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from hedgerow._base.errors import ConfigError
-from hedgerow._policy.patterns import Match, Policies, PolicyTable, refuse_async_fallback
+from hedgerow._base.validation import check_flag
+from hedgerow._calling.route import Operation, Route
+from hedgerow._policy.patterns import Match, Policies, PolicySource, PolicyTable, refuse_async_fallback
+from hedgerow._policy.settings import Policy
+from hedgerow._runtime.scope import current_scope
+from hedgerow._runtime.waiter import Waiter
 from hedgerow._telemetry.providers import Telemetry
 
-# Routes that one client keeps worked out. Their shared state lives on without them.
+# Routes that one client keeps worked out. What their targets have learned lives on without them.
 KEPT_ROUTES = 1024
 
 
-class ClientOptions(TypedDict, total=False):
-    target: str | None
-    tracer_provider: TracerProvider | None
-    meter_provider: MeterProvider | None
+def _route(table: PolicyTable, pattern: str, operation: Operation, target: str | None) -> Route:
+    return Route(operation, table.matches.get(pattern, table.default), target or operation.target)
 
 
 class Client:
+    """The policies and telemetry that the calls of one intercepted client share.
+
+    Args:
+        policy: One `Policy`, or a mapping from pattern to `Policy`.
+        blocking: Its calls block a thread, so a fallback cannot be async.
+        target: The dependency's name, in place of each operation's own.
+        call_spans: False leaves out the span around each call's attempts.
+        tracer_provider: In place of the global one.
+        meter_provider: In place of the global one.
+    """
+
     def __init__(
         self,
-        policies: Policies,
+        policy: Policies = None,
         *,
         blocking: bool,
         target: str | None = None,
+        call_spans: bool = True,
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
         if target is not None and not (isinstance(target, str) and target and target.isprintable()):
             raise ConfigError(f"target must be the dependency's name, not {target!r}")
-        self.table = PolicyTable(policies)
-        self.target = target
-        self.telemetry = Telemetry(tracer_provider, meter_provider)
+        check_flag("call_spans", call_spans)
+        self._source = policy if isinstance(policy, PolicySource) else PolicySource(PolicyTable(policy))
+        self._target = target
         self._blocking = blocking
+        self._routes = functools.lru_cache(KEPT_ROUTES)(_route)
+        self.call_spans = call_spans
+        self.telemetry = Telemetry(tracer_provider, meter_provider)
+        self.sleepers: set[Waiter] = set()
+        self.closed_error: Callable[[], Exception] | None = None
         if blocking:
-            for match in self.table.matches.values():
-                refuse_async_fallback(match.policy)
+            for each in self.policies().values():
+                refuse_async_fallback(each)
 
-    def overridden(self, match: Match, changes: Mapping[str, Any], own_pattern: str) -> Match:
-        """An override that states a safety counts as a pattern that names this very call."""
+    def policies(self) -> dict[str, Policy]:
+        """Those in force now, by pattern."""
+        return {pattern: match.policy for pattern, match in self._source.table.matches.items()}
+
+    def policy_for(self, operation: Operation, path: str | None = None) -> Policy:
+        """The policy that a call would get here and now, with any `override`."""
+        return self.route(operation, path, current_scope.get().changes).policy
+
+    def close(self, error: Callable[[], Exception]) -> None:
+        """Make each blocking call that waits between attempts, now or later, raise an `error()`."""
+        self.closed_error = error
+        for waiter in self.sleepers.copy():
+            waiter.wake()
+
+    def route(self, operation: Operation, path: str | None, changes: Mapping[str, Any] | None) -> Route:
+        table = self._source.table
+        match = table.for_grpc(operation.name) if path is None else table.for_http(operation.name, path)
+        if not changes:
+            return self._routes(table, match.pattern, operation, self._target)
         changes = dict(changes)
         if "budget" in changes and hasattr(match.policy, "throttle"):
             changes["throttle"] = None
         policy = dataclasses.replace(match.policy, **changes)
         if self._blocking:
             refuse_async_fallback(policy)
-        return Match(own_pattern if "safety" in changes else match.pattern, policy)
+        return Route(
+            operation, Match(match.pattern, policy), self._target or operation.target, frozenset(changes)
+        )

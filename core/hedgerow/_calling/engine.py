@@ -1,135 +1,114 @@
-"""Every decision of one call, as a state machine with no I/O, clock or randomness of its own.
+"""Every decision of one call, as a state machine with no I/O or clock of its own.
 
-A driver calls `advance` at the start and whenever `wake_at` comes, and `report` when an attempt ends.
-After either, the engine's answer is one of:
+A driver calls `advance` at the start, whenever `wake_at` comes and whenever it is woken, and `report` when
+an attempt ends. After either, the engine's answer is one of:
 
 - start: `advance` returned an attempt;
-- wait: `reason` is None, until `wake_at` or the next report;
+- wait: `reason` is None, until `wake_at`, a wake or the next report;
 - finish: `reason` is set. `last` is the attempt to answer with, if any, and those in `running` are to be
   cancelled.
 """
 
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Hashable
 
+from hedgerow._base import chance
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import CANCELLED, Outcome, StopReason
+from hedgerow._calling.history import AttemptState, Kind, learn_from_failure, learn_from_success
 from hedgerow._calling.route import Route
+from hedgerow._calling.turns import Turn
 from hedgerow._policy import backoff
+from hedgerow._targets.line import CONNECTION, OUTAGE, RATE_LIMIT
+from hedgerow._targets.replica import Replica
 
-Kind = Literal["first", "retry", "hedge"]
-
-_LONG_AGO = -NEVER
-
-
-class Attempt:
-    __slots__ = (
-        *("number", "kind", "replica", "previous", "started", "expires", "epoch", "outcome", "healthy"),
-        *("handle", "value", "error", "span", "context"),
-    )
-
-    def __init__(
-        self, number: int, kind: Kind, replica: int, previous: int, started: float, expires: float, epoch: int
-    ) -> None:
-        self.number = number
-        self.kind = kind
-        self.replica = replica
-        self.previous = previous  # earlier attempts, here or above
-        self.started = started
-        self.expires = expires
-        self.epoch = epoch
-        self.outcome: Outcome | None = None
-        self.healthy: bool | None = None
-        # The rest is for the driver, the adapter and telemetry.
-        self.handle: Any = None
-        self.value: Any = None
-        self.error: Exception | None = None
-        self.span: Any = None
-        self.context: Any = None
-
-    def nearly_expired(self, now: float) -> bool:
-        """Each server below keeps back a little time, so its own timeout arrives a little early."""
-        return self.expires - now <= min(0.3 * (self.expires - self.started), 0.1)
+# What a repeat gets when the attempt before it did the work.
+_ALREADY_DONE = (404, 409, 412)
 
 
 class Engine:
-    __slots__ = (
-        *("route", "deadline", "replayable", "hedging", "attempts", "running", "wake_at", "reason", "last"),
-        *("_random", "_inherited", "_previous", "_stopped", "_held_until", "_backoffs"),
-    )
+    reason: StopReason | None = None
+    last: AttemptState | None = None
+    wake_at = -NEVER
+    replayable = True  # until the request cannot be sent again whole
+    unhedged: str | None = None  # why a hedge was not sent, or would not be
+    turn: Turn | None = None
+    # The two failures that the call may yet answer with.
+    latest_failure: AttemptState | None = None
+    first_in_doubt: AttemptState | None = None
 
-    def __init__(self, route: Route, deadline: float, inherited: int, random: Callable[[], float]) -> None:
-        """`inherited` counts the earlier attempts of the request whose handler makes this call."""
+    _stopped = False
+    _held_until = -NEVER
+    _backoffs = _hedges = 0
+    _spent = 0  # attempts, less those that a moving line excused
+    _prepaid_at: float | None = None  # for the retry after a learned timeout
+    _refund_at: float | None = None  # when the running retry was paid for, if its success gives that back
+
+    def __init__(
+        self,
+        route: Route,
+        deadline: float,
+        inherited: int,
+        wake: Callable[[], None],
+        tenant: Callable[[], Hashable],
+        holds_a_request: bool = False,
+    ) -> None:
+        """`inherited` counts earlier attempts above. `wake` asks for an `advance`, from any thread."""
         self.route = route
         self.deadline = deadline
-        self.attempts: list[Attempt] = []
-        self.running: list[Attempt] = []
-        self._random = random
+        self.attempts: list[AttemptState] = []
+        self.running: list[AttemptState] = []
         self._inherited = self._previous = inherited
-        self._stopped = False
-        self._backoffs = 0
-        self.wake_at = self._held_until = _LONG_AGO
-        self.reason: StopReason | None = None
-        self.last: Attempt | None = None
-        self.replayable = True  # the adapter clears this once the request cannot be sent again whole
-        # The driver clears this if it cannot run attempts side by side.
-        self.hedging = route.hedge is not None and not inherited and route.hedge_delay() is not None
+        self._wake = wake
+        self._tenant = tenant
+        self._holds_a_request = holds_a_request
+        if inherited:
+            self.unhedged = "upstream_retry"
 
-    def advance(self, now: float) -> Attempt | None:
-        if self.reason is not None or now < self.wake_at:
+    @property
+    def hedging(self) -> bool:
+        return self.route.hedge is not None and self.unhedged is None
+
+    def move_deadline(self, deadline: float, body_deadline: float) -> None:
+        self.deadline = deadline
+        for attempt in tuple(self.running):
+            attempt.expires = min(attempt.limit, body_deadline if attempt.responded_at else deadline)
+
+    def advance(self, now: float) -> AttemptState | None:
+        if self.reason is not None:
             return None
-        self.wake_at = NEVER
-        route, attempts, running = self.route, self.attempts, self.running
-        if now >= self.deadline:
-            return self._cannot_start("deadline", now)
+        if self.turn is None or not self.turn.waiting:
+            if now < self.wake_at:
+                return None
+            self.wake_at = NEVER
+            if self.running:
+                return self._hedge(now)
+            if now >= self.deadline:
+                return self._give_up("deadline", now)
+            if self.route.policy.rate_limit is None:
+                return self._start(now)
+            if reason := self._own_turn().for_attempt(self.deadline, now):
+                return self._give_up(reason, now)
+        return self._start(now) if self._has_its_turn(now) else None
 
-        replica: int | None = 0
-        if route.rotation is not None or route.circuits:
-            replica = self._choose_replica(now)
-        if replica is None:
-            return self._cannot_start("breaker", now)
-        if running and route.budget is not None and not route.budget.withdraw(now, hedge=True):
-            return None
-        epoch = route.circuits[replica].admit(now) if route.circuits else 0
-        if epoch is None:
-            return self._cannot_start("breaker", now)
-
-        kind: Kind = "first"
-        if attempts:
-            kind = "hedge" if running or route.non_fatal is not None else "retry"
-        expires = now + route.attempt_timeout
-        if expires > self.deadline:
-            expires = self.deadline
-        attempt = Attempt(len(attempts) + 1, kind, replica, self._previous, now, expires, epoch)
-        self._previous += 1
-        attempts.append(attempt)
-        running.append(attempt)
-        if self.hedging and self._hedges_left() and (delay := route.hedge_delay()) is not None:
-            self.wake_at = now + delay
-        return attempt
-
-    def report(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
+    def report(self, attempt: AttemptState, outcome: Outcome, now: float) -> None:
         route = self.route
-        attempt.outcome = outcome
+        attempt.outcome, attempt.ended_at = outcome, now
         self.running.remove(attempt)
         if outcome.result == "ok":
-            attempt.healthy = True
-            if route.budget is not None:
-                route.budget.succeeded(now)
-            if route.latency is not None:
-                route.latency.answered(now - attempt.started)
-            if self.running or route.circuits:
-                self._finish("ok", attempt, now)
-            else:
-                self.reason, self.last, self.wake_at = "ok", attempt, NEVER
+            learn_from_success(route, attempt, now)
+            if self._refund_at is not None and attempt.kind == "retry" and route.budget is not None:
+                route.budget.refund(self._refund_at)
+            self._finish("ok", attempt, now)
             return
 
         expired = outcome.out_of_time and attempt.nearly_expired(now)
         transient = expired or route.transient(outcome)
-        self._learn_from_failure(attempt, outcome, expired, transient, now)
+        self._note_failure(attempt, outcome, transient, now)
         if self.running and (transient or (outcome.server_fault and route.non_fatal is None)):
             self._reschedule_hedge(now)
-        elif reason := self._obstacle(attempt, outcome, expired, transient) or self._schedule(outcome, now):
+        elif (doubt := self.first_in_doubt) not in (None, attempt) and outcome.status in _ALREADY_DONE:
+            self._finish("unsafe", doubt, now)
+        elif reason := self._obstacle(attempt, outcome, expired, transient) or self._schedule(attempt, now):
             self._finish(reason, attempt, now)
 
     def cancel(self, now: float) -> None:
@@ -137,31 +116,133 @@ class Engine:
             self._finish("cancelled", None, now)
 
     def hint_left(self, now: float) -> float | None:
-        """What is left of the longest wait that any attempt was told."""
-        return self._held_until - now if self._held_until > now else None
+        """What is left of the wait that this call was told."""
+        until = self._held_until
+        if len(replicas := self.route.replicas()) > 1 and self.attempts:
+            until = max(until, min(replica.held_until for replica in replicas))
+        return until - now if until > now else None
 
-    def _learn_from_failure(
-        self, attempt: Attempt, outcome: Outcome, expired: bool, transient: bool, now: float
-    ) -> None:
+    # Starting an attempt
+
+    def _start(self, now: float) -> AttemptState | None:
         route = self.route
+        replicas = route.replicas()
+        if len(replicas) == 1 and route.policy.breaker is None and not route.patient:
+            return self._launch(replicas[0], None, now)
+        if not replicas and not (route.patient or route.discovery.pending):
+            return self._give_up("no_replica", now)
+        if not replicas or (route.patient and not any(route.discovery.is_ready(r.address) for r in replicas)):
+            self.wake_at = now
+            reason = self._own_turn().for_connection(self.deadline, now)
+            return None if reason is None else self._give_up(reason, now)
+        if self.turn is not None and self.turn.cause is CONNECTION:
+            self.turn.leave(now, served=True)
+            self.wake_at = now
+            return self.advance(now)
+        if (held := self.hint_left(now)) is not None:  # the other replicas have since said "wait" too
+            self.wake_at = now + held
+            if self.turn is not None:
+                self.turn.leave(now)
+            return None if self._fits(held, now) else self._give_up("deadline", now)
+        return self._choose(now) or self._give_up("breaker", now)
+
+    def _choose(self, now: float) -> AttemptState | None:
+        route, replicas = self.route, self.route.replicas()
+        avoided = [attempt.replica for attempt in (*self.attempts[-len(replicas) :], *self.running)]
+        choice = route.target.choose(replicas, route.policy.breaker, route.discovery.is_ready, avoided, now)
+        return None if choice is None else self._launch(choice.replica, choice.epoch, now)
+
+    def _launch(self, replica: Replica, epoch: int | None, now: float) -> AttemptState:
+        route, attempts = self.route, self.attempts
+        kind: Kind = "first"
+        if attempts:
+            kind = "hedge" if self.running or route.non_fatal is not None else "retry"
+            self._hedges += kind == "hedge"
+        self._spent += 1
+        limit = route.attempt_timeout if route.tail_latency is None else self._learned_limit(now)
+        attempt = AttemptState(
+            len(attempts) + 1, kind, replica, self._previous, now, now + limit, self.deadline
+        )
+        attempt.epoch = epoch
+        self._previous += 1
+        attempts.append(attempt)
+        self.running.append(attempt)
+        if self.hedging and self._hedges_left() and (delay := route.hedge_delay()) is not None:
+            self.wake_at = now + delay
+        return attempt
+
+    def _learned_limit(self, now: float) -> float:
+        """An attempt is cut short only if its retry is sure to follow, so a slowdown fails no call."""
+        route, seconds = self.route, self.route.learned_timeout()
+        last = self._spent >= route.attempts or self._inherited or not self.replayable or route.retry is None
+        if seconds is None or last or self.running or 4 * seconds > self.deadline - now:
+            return NEVER
+        if self._prepaid_at is None and route.budget is not None:
+            if not route.budget.withdraw(now, optional=True):
+                return NEVER
+            self._prepaid_at = now
+        return seconds
+
+    def _hedge(self, now: float) -> AttemptState | None:
+        route = self.route
+        if now >= self.deadline or any(attempt.responded_at for attempt in self.running):
+            return None
+        if self.turn is not None and self.turn.throttled:
+            self.unhedged = "rate_limit"
+        elif self.hint_left(now) is not None:
+            self.unhedged = "wait_hint"
+        elif route.budget is not None and not route.budget.withdraw(now, optional=True):
+            self.unhedged = "budget"
+        elif attempt := self._choose(now):
+            return attempt
+        else:
+            self.unhedged = "breaker"
+            if route.budget is not None:
+                route.budget.refund(now)
+        return None
+
+    def _hedges_left(self) -> bool:
+        assert self.route.hedge is not None
+        return self._spent < self.route.attempts and self._hedges < self.route.hedge.attempts - 1
+
+    def _reschedule_hedge(self, now: float) -> None:
+        """One attempt failed while another runs on."""
+        free_at = now + (self.hint_left(now) or 0.0)
+        if self._stopped:
+            self.wake_at = NEVER
+        elif self.route.non_fatal is not None and self._hedges_left():
+            self.wake_at = free_at
+        else:
+            self.wake_at = max(self.wake_at, free_at)
+
+    # After a failure
+
+    def _note_failure(self, attempt: AttemptState, outcome: Outcome, transient: bool, now: float) -> None:
+        route = self.route
+        learn_from_failure(route, attempt, outcome, now)
+        self.latest_failure, self._refund_at = attempt, None
         self._stopped |= outcome.stop
         self._previous -= outcome.unprocessed
+        if route.idempotent_by_method and transient and not (outcome.did_nothing or outcome.rate_limited):
+            self.first_in_doubt = self.first_in_doubt or attempt
         if outcome.wait is not None:
-            self._held_until = max(self._held_until, now + outcome.wait)
+            # An unavailable replica speaks for itself. Any other wait, such as a rate limit's, is for all.
+            if (
+                outcome.server_fault
+                and not outcome.rate_limited
+                and len(route.replicas()) > 1
+                and not route.a6
+            ):
+                attempt.replica.held_until = max(attempt.replica.held_until, now + outcome.wait)
+            else:
+                self._held_until = max(self._held_until, now + outcome.wait)
         if route.budget is not None and ((transient and route.attempts > 1) or outcome.stop):
             route.budget.failed()
-        if outcome.out_of_time:
-            # A limit that the engine does not know of, such as a client library's, may have cut it short.
-            cut_short = outcome.result == "timeout" and not expired
-            if (now if cut_short else attempt.expires) - attempt.started >= route.fair_time:
-                attempt.healthy = False
-            if route.latency is not None:
-                route.latency.unanswered(now - attempt.started)
-        elif outcome.server_fault and not (outcome.unprocessed and outcome.wait is not None):
-            attempt.healthy = False  # a server that sheds its excess is working, and must not lose the rest
+        if outcome.rate_limited and route.policy.rate_limit is not None and not self.running:
+            self._own_turn().hold_line(attempt, outcome.wait, self.deadline, now)
 
     def _obstacle(
-        self, attempt: Attempt, outcome: Outcome, expired: bool, transient: bool
+        self, attempt: AttemptState, outcome: Outcome, expired: bool, transient: bool
     ) -> StopReason | None:
         """Why no further attempt may follow this failure, whatever the wait."""
         route = self.route
@@ -173,92 +254,121 @@ class Engine:
             return "deadline"
         if not transient or (route.retry is None and route.non_fatal is None):
             return "not_retryable"
-        if route.safety == "write" and not outcome.did_nothing:
+        limiter_refused = outcome.rate_limited and route.policy.rate_limit is not None
+        if route.safety == "write" and not (outcome.did_nothing or limiter_refused):
+            return "unsafe"
+        if route.idempotent_by_method and attempt.may_still_run:
             return "unsafe"
         if not self.replayable and not outcome.unsent:
             return "committed"
-        if len(self.attempts) >= route.attempts:
+        if self._spent >= route.attempts and not (outcome.rate_limited and self._had_a_turn()):
             return "attempts"
         if self._inherited:
             return "upstream_retry"
         return None
 
-    def _schedule(self, outcome: Outcome, now: float) -> StopReason | None:
+    def _schedule(self, attempt: AttemptState, now: float) -> StopReason | None:
         """Set the time of the retry, or say why there is none. The budget comes last, so none is wasted."""
-        route = self.route
-        longest = route.retry.max_wait if route.retry else NEVER
-        wait = self._wait(outcome, now, min(self.deadline - now, longest))
-        if wait > longest or now + wait >= self.deadline:
+        route, outcome, breaker = self.route, attempt.outcome, self.route.policy.breaker
+        assert outcome is not None
+        if outcome.rate_limited and route.a6 is None:
+            return self._wait_out_rate_limit(attempt, outcome.wait, now)
+        wait = self._wait(outcome, now)
+        if not self._fits(wait, now):
             return "deadline"
-        if route.circuits and not any(circuit.allows(now) for circuit in route.circuits):
+        if breaker and not any(replica.circuit(breaker).allows(now) for replica in route.replicas()):
             return "breaker"
-        if route.budget is not None and not route.budget.withdraw(now, hedge=False):
-            return "budget"
+        probing = self.turn is not None and self.turn.cause is OUTAGE
+        paid_at, self._prepaid_at = self._prepaid_at, None
+        if paid_at is None and route.budget is not None:
+            if probing or not route.budget.withdraw(now):
+                return self._wait_out_outage(attempt, now) if route.patient else "budget"
+            paid_at = now
+        if route.budget is not None and route.budget.adaptive and attempt.was_a_blip(route):
+            self._refund_at = paid_at
+        if self.turn is not None:
+            self.turn.leave(now)
         self.wake_at = now + wait
         return None
 
-    def _wait(self, outcome: Outcome, now: float, room: float) -> float:
-        retry = self.route.retry
-        held = max(self.hint_left(now) or 0.0, outcome.wait or 0.0)
+    def _fits(self, wait: float, now: float) -> bool:
+        route = self.route
+        longest = route.retry.max_wait if route.retry else NEVER
+        if route.patient and self.deadline == NEVER:
+            longest -= now - self.attempts[0].ended_at
+        return wait <= longest and now + wait < self.deadline
+
+    def _wait(self, outcome: Outcome, now: float) -> float:
+        retry, held = self.route.retry, self.hint_left(now) or 0.0
         if retry is None or (self.route.exact_pushback and outcome.wait is not None):
             self._backoffs = 0
             return held
         self._backoffs += 1
-        if outcome.wait is None and outcome.status == 429:
+        if outcome.wait is None and outcome.rate_limited:
             held = max(held, backoff.rate_limit_backoff(retry, self._backoffs))
         if held or outcome.wait is not None:
-            return backoff.above(held, room, self._random())
-        return backoff.backoff(retry, self._backoffs, self._random())
+            return backoff.above(held, min(self.deadline - now, retry.max_wait), chance.draw())
+        return backoff.backoff(retry, self._backoffs, chance.draw())
 
-    def _hedges_left(self) -> bool:
-        route, attempts = self.route, self.attempts
-        assert route.hedge is not None
-        if len(attempts) >= route.attempts:
-            return False
-        return len(attempts) == 1 or sum(a.kind == "hedge" for a in attempts) < route.hedge.attempts - 1
+    # Waiting in line
 
-    def _reschedule_hedge(self, now: float) -> None:
-        """One attempt failed while another runs on."""
-        if self._stopped:
-            self.wake_at = NEVER
-        elif self.route.non_fatal is not None and self._hedges_left():
-            self.wake_at = max(now, self._held_until)
-        else:
-            self.wake_at = max(self.wake_at, self._held_until)
+    def _own_turn(self) -> Turn:
+        self.turn = self.turn or Turn(self.route, self._wake, self._tenant, self._holds_a_request)
+        return self.turn
 
-    def _choose_replica(self, now: float) -> int | None:
-        """The replica that this call has used least, among those that their breakers allow."""
-        route = self.route
-        allowed = [
-            i for i in range(len(route.replicas)) if not route.circuits or route.circuits[i].allows(now)
-        ]
-        if len(allowed) < 2:
-            return allowed[0] if allowed else None
-        if not self.attempts:
-            assert route.rotation is not None
-            return allowed[next(route.rotation.turns) % len(allowed)]
-        used = [attempt.replica for attempt in self.attempts]
-        busy = [attempt.replica for attempt in self.running] or used[-1:]
-        # Chance breaks ties, so that a dead replica's neighbour does not get all of its retries.
-        return min(allowed, key=lambda replica: (replica in busy, used.count(replica), self._random()))
+    def _had_a_turn(self) -> bool:
+        return self.turn is not None and self.turn.repeating and self.turn.cause is RATE_LIMIT
 
-    def _cannot_start(self, reason: StopReason, now: float) -> Attempt | None:
-        if not self.running:
-            self._finish(reason, None, now)
+    def _wait_out_rate_limit(
+        self, attempt: AttemptState, hint: float | None, now: float
+    ) -> StopReason | None:
+        route, turn = self.route, self._own_turn()
+        self._spent -= self._had_a_turn()  # from now on the line counts its rounds
+        if route.policy.rate_limit is None:
+            turn.hold_line(attempt, hint, self.deadline, now)
+        own_wait = max(self.hint_left(now) or 0.0, backoff.RATE_LIMIT_BACKOFF if hint is None else 0.0)
+        if not self._fits(own_wait, now):
+            return "deadline"
+        self.wake_at = now + own_wait
+        return turn.after_rate_limit(hint, own_wait, route.attempts - self._spent, self.deadline, now)
+
+    def _wait_out_outage(self, attempt: AttemptState, now: float) -> StopReason | None:
+        self.wake_at = now
+        return self._own_turn().after_outage(attempt, self.hint_left(now) or 0.0, self.deadline, now)
+
+    def _has_its_turn(self, now: float) -> bool:
+        turn, budget = self._own_turn(), self.route.budget
+        answer = turn.poll(now)
+        self.wake_at = answer if isinstance(answer, float) else NEVER
+        # A stated ratio is a ceiling on every repeat, in line or not.
+        if answer is None and turn.repeating and budget and not (budget.adaptive or budget.withdraw(now)):
+            assert self.latest_failure is not None
+            answer = self._wait_out_outage(self.latest_failure, now) if self.route.patient else "budget"
+            answer = answer or now
+        if isinstance(answer, str):
+            self._give_up(answer, now)
+        return answer is None
+
+    # The end
+
+    def _give_up(self, reason: StopReason, now: float) -> AttemptState | None:
+        self._finish(reason, self.latest_failure, now)
         return None
 
-    def _finish(self, reason: StopReason, last: Attempt | None, now: float) -> None:
+    def _finish(self, reason: StopReason, last: AttemptState | None, now: float) -> None:
         route = self.route
-        self.reason = reason
-        self.last = last
-        self.wake_at = NEVER
+        self.reason, self.last, self.wake_at = reason, last, NEVER
+        if self.turn is not None:
+            answered = last is not None and last.ended_at == now and reason in ("ok", "not_retryable")
+            self.turn.leave(
+                now, served=answered and not (last and last.outcome and last.outcome.rate_limited)
+            )
+        if self._prepaid_at is not None and route.budget is not None:
+            route.budget.refund(self._prepaid_at)
         for loser in self.running:
-            loser.outcome = CANCELLED
-            if now >= loser.expires >= loser.started + route.fair_time:
-                loser.healthy = False  # it had timed out, and the cancellation only came first
-            if route.latency is not None:
-                route.latency.unanswered(now - loser.started)
-        if route.circuits:
+            loser.outcome, loser.ended_at = CANCELLED, now
+            learn_from_failure(route, loser, CANCELLED, now)
+        if breaker := route.policy.breaker:
             for replica, attempt in {attempt.replica: attempt for attempt in self.attempts}.items():
                 healthy = None if reason == "cancelled" and attempt not in self.running else attempt.healthy
-                route.circuits[replica].record(attempt.epoch, healthy, now)
+                replica.circuit(breaker).record(attempt.epoch or 0, healthy, now)

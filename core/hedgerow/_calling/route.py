@@ -1,27 +1,51 @@
-"""Everything that the calls to one method of one target have in common, worked out once."""
+"""Everything that the calls to one operation of one target have in common, worked out once."""
 
-import itertools
-from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from hedgerow._base.clock import LONGEST, NEVER
 from hedgerow._base.outcome import RETRIED_BY_DEFAULT, STILL_RUNNING, Outcome
-from hedgerow._base.shared import shared
 from hedgerow._policy.a6 import A6Policy, A6Retry
 from hedgerow._policy.patterns import Match
-from hedgerow._policy.settings import Policy, Safety
-from hedgerow._targets.breaker import Circuit
-from hedgerow._targets.budget import Account, BudgetAccount, ThrottleAccount
-from hedgerow._targets.latency import Latency
+from hedgerow._policy.settings import Safety
+from hedgerow._runtime.scope import Effect
+from hedgerow._targets.discovery import Replicas
+from hedgerow._targets.replica import Replica
+from hedgerow._targets.target import target_named
+from hedgerow._telemetry.providers import Protocol
+
+# `Retry(attempts=None)` still ends, whatever its deadline and its backoff.
+MOST_ATTEMPTS = 10_000
+
+# A learned attempt timeout is this multiple of this percentile, and never under the floor.
+_AUTO_MULTIPLE, _AUTO_PERCENTILE, _AUTO_FLOOR = 3, 99, 0.05
 
 
-class Rotation:
-    """Spreads first attempts over a target's replicas."""
+class Operation(NamedTuple):
+    """What is called. Calls with equal operations and patterns share what is worked out for them.
 
-    def __init__(self) -> None:
-        self.reset()
+    Args:
+        name: What patterns match and spans show: "pkg.Service/Method", or an HTTP method.
+        target: The dependency's name, unless the client was given one.
+        protocol: "grpc", "http", or "function" for anything else.
+        declared: What the operation itself says of repeating it. None counts as a write, with a warning.
+        replicas: Where attempts may go. None is the target itself.
+        request_streaming: The request is a stream of messages.
+        response_streaming: The response is one.
+        known_write: Though it declares nothing, its neighbours do, so it must be a write.
+        label: What telemetry calls it, where `name` may be any text.
+        overridable: `override` blocks apply to it.
+    """
 
-    def reset(self) -> None:
-        self.turns = itertools.count()
+    name: str
+    target: str
+    protocol: Protocol = "function"
+    declared: Safety | None = None
+    replicas: Replicas | None = None
+    request_streaming: bool = False
+    response_streaming: bool = False
+    known_write: bool = False
+    label: str | None = None
+    overridable: bool = True
 
 
 def resolve_safety(match: Match, declared: Safety) -> Safety:
@@ -35,59 +59,102 @@ def resolve_safety(match: Match, declared: Safety) -> Safety:
 
 
 class Route:
-    """Shared between calls and never changed. `name` is the gRPC method or the matched HTTP pattern."""
+    """Shared between calls. `overridden` names the settings that an `override` block gave."""
 
     def __init__(
-        self,
-        policy: Policy,
-        safety: Safety,
-        *,
-        target: str,
-        name: str,
-        replicas: Sequence[str] = (),
-        stream: bool = False,
+        self, operation: Operation, match: Match, target: str, overridden: frozenset[str] = frozenset()
     ) -> None:
-        self.policy = policy
-        self.safety = safety
-        self.target = target
-        self.name = name
-        self.replicas = tuple(replicas) or (target,)
+        self.operation = operation
+        self.pattern = match.pattern
+        self.policy = policy = match.policy
+        self.a6 = a6 = policy if isinstance(policy, A6Policy) else None
+        self.target = target_named(target)
+        self.name = operation.label or operation.name
+        if operation.protocol == "http" and not match.catch_all:
+            self.name += f" {match.pattern.partition(' ')[2]}"
+        self._work_out_safety(match, overridden)
+
+        stream = operation.request_streaming or operation.response_streaming
         self.retry = retry = policy.retry
-        self.hedge = hedge = policy.hedge if safety == "read" and not stream else None
-        # A stream's adapter times the first response itself, as only it knows when the wait begins.
-        self.attempt_timeout = (
-            NEVER if stream or not policy.attempt_timeout else min(policy.attempt_timeout, LONGEST)
-        )
-        self.exact_pushback = isinstance(retry, A6Retry)
-
-        a6 = policy if isinstance(policy, A6Policy) else None
+        self.hedge = hedge = policy.hedge if self.safety == "read" and not stream else None
         self.non_fatal = a6.non_fatal if a6 and policy.hedge else None
+        self.exact_pushback = isinstance(retry, A6Retry)
+        self.patient = retry is not None and retry.attempts is None
         counted_hedge = hedge if self.non_fatal is None else policy.hedge
-        self.attempts = max(retry.attempts if retry else 1, counted_hedge.attempts if counted_hedge else 1)
+        retries = (retry.attempts or MOST_ATTEMPTS) if retry else 1
+        self.attempts = max(retries, counted_hedge.attempts if counted_hedge else 1)
+        # A made-up answer to a write must be asked for by name.
+        covered = self.safety == "read" or not match.catch_all or "fallback" in overridden
+        covered |= not operation.overridable  # its policy was given for it alone
+        self.fallback = policy.fallback if covered and not operation.response_streaming else None
 
-        self.budget: Account | None = None
-        if a6 and a6.throttle:
-            self.budget = shared(ThrottleAccount, target, a6.throttle)
-        elif policy.budget:
-            self.budget = shared(BudgetAccount, target, policy.budget)
-        self.circuits = (
-            [shared(Circuit, target, replica, policy.breaker) for replica in self.replicas]
-            if policy.breaker
-            else []
-        )
-        self.rotation = shared(Rotation, scope=(target, name)) if len(self.replicas) > 1 else None
-        self.latency = (
-            shared(Latency, hedge.percentile, scope=(target, name)) if hedge and hedge.delay is None else None
-        )
-
-        limit = min(policy.attempt_timeout or NEVER, policy.timeout or NEVER)
+        named = match.pattern == operation.name or a6 is not None or "timeout" in overridden
+        self.timeout = policy.timeout if named or not stream else None
+        stated = policy.attempt_timeout
+        limit = NEVER if stated is None or isinstance(stated, str) else min(stated, LONGEST)
+        # A stream's server is told the whole time, and only the wait for its first response is limited.
+        self.attempt_timeout, self.first_response = (NEVER, limit) if stream else (limit, NEVER)
+        self.has_default_timeout = not stream and self.timeout is None and limit == NEVER
+        limit = min(limit, policy.timeout or NEVER)
         # A timeout blames the replica only after this long, so an impatient caller cannot open its breaker.
         self.fair_time = 1.0 if limit == NEVER else limit / 2
 
+        settings = (a6.throttle if a6 else None) or policy.budget
+        self.budget = self.target.account(settings) if settings else None
+        key = match.pattern if operation.protocol == "http" else operation.name
+        self.hedge_latency = self.tail_latency = None
+        if hedge and hedge.delay is None:
+            self.hedge_latency = self.target.latency(key, hedge.percentile)
+        if stated == "auto" and not stream and self.safety != "write" and not self.idempotent_by_method:
+            self.tail_latency = self.target.latency(key, _AUTO_PERCENTILE)
+        self.latencies = tuple(filter(None, {self.hedge_latency, self.tail_latency}))
+
+        self.discovery = operation.replicas or Replicas([target if target.isprintable() else repr(target)])
+        self._replicas: tuple[tuple[str, ...], tuple[Replica, ...]] = ((), ())
+
+    def _work_out_safety(self, match: Match, overridden: frozenset[str]) -> None:
+        operation, stated = self.operation, match.policy.safety
+        by_name = "safety" in overridden and stated is not None
+        self.safety = safety = (
+            stated if stated and by_name else resolve_safety(match, operation.declared or "write")
+        )
+        self.safety_stated = stated == safety and (by_name or not match.catch_all or safety == "write")
+        # HTTP promises only that two such requests leave the state that one does, if they come in order.
+        self.idempotent_by_method = (
+            operation.protocol == "http"
+            and operation.declared == safety == "idempotent"
+            and not self.safety_stated
+        )
+        known = self.safety_stated or operation.declared is not None or operation.known_write
+        self.effect: Effect = "read" if safety == "read" else "write" if known else "unknown"
+        self.safety_fix: str | None = None
+        if operation.declared is None and not self.safety_stated:
+            self.safety_fix = f"give the policy as {{{operation.name!r}: Policy(safety='read')}}"
+            if operation.protocol == "grpc":
+                proto = "set `option idempotency_level = NO_SIDE_EFFECTS` (or IDEMPOTENT) in its .proto"
+                self.safety_fix = f"{proto}, or {self.safety_fix}"
+            self.safety_fix = f"If it is, {self.safety_fix}. If not, say safety='write'."
+        elif safety == "write" and stated not in (None, "write"):
+            self.safety_fix = (
+                f"The pattern '*' never makes a write safe: name it, as in '{self.name} /orders/*'."
+            )
+
+    def replicas(self) -> tuple[Replica, ...]:
+        addresses, replicas = self._replicas
+        if addresses is not (current := self.discovery.addresses):
+            replicas = tuple(map(self.target.replica, current))
+            self._replicas = (current, replicas)
+        return replicas
+
     def hedge_delay(self) -> float | None:
-        if self.latency is not None:
-            return self.latency.delay
+        if self.hedge_latency is not None:
+            return self.hedge_latency.seconds
         return self.hedge.delay if self.hedge else None
+
+    def learned_timeout(self) -> float | None:
+        if self.tail_latency is None or self.tail_latency.seconds is None:
+            return None
+        return max(_AUTO_MULTIPLE * self.tail_latency.seconds, _AUTO_FLOOR)
 
     def transient(self, outcome: Outcome) -> bool:
         """Whether another attempt might end better, safe or not."""
@@ -95,10 +162,9 @@ class Route:
             return outcome.result in ("lost", "raised", "timeout")
         if self.non_fatal is not None:
             return outcome.status in self.non_fatal
-        hinted = outcome.wait is not None
-        if hinted and self.safety == "keyed" and outcome.status in STILL_RUNNING:
-            return True
-        listed: Collection[object] | None = self.retry.on if self.retry else None
-        if listed is not None:
-            return outcome.status in listed
-        return outcome.status in RETRIED_BY_DEFAULT or (hinted and outcome.status == "RESOURCE_EXHAUSTED")
+        if self.safety == "keyed" and outcome.status in STILL_RUNNING:
+            # ABORTED is also how a transaction fails, which only a hint tells apart.
+            return outcome.status == 409 or outcome.wait is not None
+        if self.retry and self.retry.on is not None:
+            return outcome.status in self.retry.on
+        return outcome.status in RETRIED_BY_DEFAULT or outcome.rate_limited or outcome.retry

@@ -1,11 +1,8 @@
 """Acts on the engine's decisions for calls that block a thread or return a future."""
 
-import abc
 import contextvars
 import functools
-import queue
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,62 +10,44 @@ from opentelemetry import context
 
 from hedgerow._base import clock
 from hedgerow._base.clock import LONGEST, NEVER
-from hedgerow._base.outcome import Outcome
-from hedgerow._base.shared import shared
+from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
-from hedgerow._calling.engine import Attempt
+from hedgerow._calling.sender import BlockingSender, CallbackSender, Failure, Reply
 from hedgerow._runtime import timers, workers
 
-# Calls that may hedge on threads at once, losers included. Further calls run unhedged on the caller's.
-THREADED_RACES = 64
+
+def run(call: Call[BlockingSender]) -> Any:
+    """Make the call, and give its answer or raise its error. Only attempts that may be hedged use threads."""
+    engine, sender = call.engine, call.sender
+    if engine.hedging:
+        if not isinstance(sender, CallbackSender):
+            # Also while the delay is still being learned, so that the thread never changes under a program.
+            if (places := call.route.target.race_places).acquire(blocking=False):
+                return BackgroundCall(call, on_idle=places.release).attend()
+            engine.unhedged = "threads"
+        elif call.route.hedge_delay() is not None:
+            return BackgroundCall(call).attend()
+        else:
+            engine.unhedged = "learning"
+    call.begin()
+    try:
+        while engine.reason is None:
+            if (attempt := call.start_attempt()) is not None:
+                for value in call.end_attempt(attempt, _send(call, attempt)):
+                    sender.discard(value)
+            elif engine.reason is None:
+                _sleep(call, call.pause())
+    except BaseException:
+        for value in call.abandon():
+            sender.discard(value)
+        raise
+    return call.result() if engine.reason == "ok" else _deliver(call)
 
 
-class _RacePool:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.places = threading.Semaphore(THREADED_RACES)
-
-
-_pool = shared(_RacePool)
-
-
-class BlockingCall(Call):
-    # `start` runs the attempt on a thread of its own.
-    needs_threads = True
-
-    @abc.abstractmethod
-    def send(self, attempt: Attempt) -> Outcome:
-        """Block until the attempt's first response, and put it in `attempt.value`."""
-
-    def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
-        """Begin the attempt without blocking. `done` is called once, from any thread."""
-        run = contextvars.copy_context().run
-
-        def work() -> None:
-            try:
-                outcome = run(_send, self, attempt)
-            except BaseException as error:  # even SystemExit must not leave the caller waiting
-                outcome = self.failed(attempt, RuntimeError(f"the attempt ended with {error!r}"))
-            done(outcome)
-
-        workers.submit(work)
-
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    def interrupt(self, attempt: Attempt) -> None:
-        """Stop a running attempt, if that can be done."""
-
-    def discard(self, attempt: Attempt) -> None:
-        """Free an answer that the caller will not get."""
-
-
-def _send(call: BlockingCall, attempt: Attempt) -> Outcome:
+def _send(call: Call[BlockingSender], attempt: LiveAttempt) -> Reply | Failure:
     token = None if attempt.context is None else context.attach(attempt.context)
     try:
-        return call.send(attempt)
+        return call.sender.send(attempt)
     except Exception as error:
         return call.failed(attempt, error)
     finally:
@@ -76,86 +55,70 @@ def _send(call: BlockingCall, attempt: Attempt) -> Outcome:
             context.detach(token)
 
 
-def run(call: BlockingCall) -> Any:
-    """Make the call on this thread."""
-    engine = call.engine
-    if engine.hedging:
-        if not call.needs_threads:
-            return Flight(call).attend()
-        if (places := _pool.places).acquire(blocking=False):
-            return Flight(call, on_idle=places.release).attend()
-        engine.hedging = False
-    call.begin()
+def _sleep(call: Call[BlockingSender], seconds: float) -> None:
+    client = call.client
+    client.sleepers.add(call.waiter)
     try:
-        while engine.reason is None:
-            attempt = call.start_attempt()
-            if attempt is not None:
-                if not call.end_attempt(attempt, _send(call, attempt)):
-                    call.discard(attempt)
-            elif engine.reason is None:
-                call.sleep(call.pause())
-    except BaseException:
-        call.abandon()
-        raise
-    return call.result() if engine.reason == "ok" else deliver(call)
+        if client.closed_error is None or call.engine.running:
+            call.waiter.sleep(seconds)
+    finally:
+        client.sleepers.discard(call.waiter)
+    if client.closed_error is not None and call.engine.reason is None and not call.engine.running:
+        raise client.closed_error()
 
 
-def deliver(call: Call) -> Any:
+def _deliver(call: Call[BlockingSender]) -> Any:
     try:
         return call.result()
     except Exception as error:
-        fallback = call.engine.route.policy.fallback
-        if fallback is None or not call.falls_back():
+        if call.route.fallback is None or not call.falls_back():
             raise
         served = False
         try:
-            value = fallback(error)
+            value = call.route.fallback(error)
             served = True
             return value
         finally:
             call.end_fallback(error, served=served)
 
 
-class Flight:
-    """A call whose attempts run elsewhere. Safe to use from any thread; no attempt starts under its lock.
+class BackgroundCall:
+    """A call that runs while its caller does something else. Safe to use from any thread.
 
-    Either its caller `attend`s it, or it is `launch`ed and moves on the threads that end its attempts.
+    It moves on the threads that end its attempts, and on one timer thread. No attempt starts under its lock.
+
+    Args:
+        call: The call to make.
+        on_idle: Called once the call has finished, and every attempt has returned.
     """
 
-    def __init__(self, call: BlockingCall, on_idle: Callable[[], None] | None = None) -> None:
+    def __init__(self, call: Call[BlockingSender], on_idle: Callable[[], None] | None = None) -> None:
         self._call = call
         self._context = contextvars.copy_context()
         self._lock = threading.Lock()
         self._timer: timers.Timer | None = None
-        self._news: queue.SimpleQueue[None] | None = None
+        self._attended = self._finished = False
         self._on_finish: Callable[[], None] | None = None
         self._on_idle = on_idle
-        self._times_attempts = not call.times_itself
         self._unreturned = 0
-        self._finished = False
 
     def attend(self) -> Any:
-        news = self._news = queue.SimpleQueue()
-        self._times_attempts = True  # it costs nothing here, and this may be the thread that reports timeouts
-        call = self._call
+        """Make the call with this thread keeping its time, and give its `result`."""
+        call, self._attended = self._call, True
         try:
             call.begin()
             while (seconds := self._step()) is not None:
-                try:
-                    news.get(timeout=seconds)
-                except queue.Empty:
-                    continue
+                _sleep(call, seconds)
         except BaseException:
-            self.cancel()
-            if call.engine.last is not None:
-                call.discard(call.engine.last)
-            call.abandon()
+            if not self.cancel():
+                self._abandon()
             raise
-        return deliver(call)
+        return self.result()
 
     def launch(self, on_finish: Callable[[], None]) -> None:
-        """`on_finish` is called once, in the caller's context, unless `cancel` returned True."""
+        """Start the call. `on_finish` is called once, in the caller's context, unless `cancel` gave True."""
         self._on_finish = on_finish
+        self._call.waiter.listener = functools.partial(timers.call_later, 0, self._move)
         try:
             self._call.begin()
             self._move()
@@ -163,18 +126,30 @@ class Flight:
             self.cancel()
             raise
 
+    @property
+    def falls_back(self) -> bool:
+        """Whether `result` will run the user's fallback, which may block."""
+        return self._call.falls_back()
+
+    def result(self) -> Any:
+        """Once it has finished: its answer, or its error. Ask once."""
+        return _deliver(self._call)
+
     def cancel(self) -> bool:
-        call = self._call
+        """False if it had already finished."""
+        engine = self._call.engine
         with self._lock:
-            if call.engine.reason is not None:
-                cancelled = False
-            else:
-                call.engine.cancel(clock.now())
-                cancelled, self._on_finish = True, None
+            if cancelled := engine.reason is None:
+                engine.cancel(clock.now())
+                self._on_finish = None
         self._move()
         if cancelled:
-            call.abandon()
+            self._abandon()
         return cancelled
+
+    def _abandon(self) -> None:
+        for value in self._call.abandon():
+            self._call.sender.discard(value)
 
     def _move(self) -> None:
         self._context.copy().run(self._step)
@@ -183,66 +158,77 @@ class Flight:
         """Do all that is due. Give the seconds until more may be, or None once the call has finished."""
         call, engine = self._call, self._call.engine
         while True:
+            needless: list[Any] = []
             with self._lock:
                 if self._timer is not None:
                     self._timer.cancel()
-                overdue = self._overdue()
+                if engine.reason is not None:
+                    break
+                due = {attempt: attempt.due() for attempt in self._running()}
+                overdue = next((attempt for attempt in due if due[attempt] <= clock.now()), None)
                 attempt = None if overdue else call.start_attempt()
-                if attempt is not None:
+                if overdue is not None:
+                    overdue.abandoned = True
+                    needless = call.end_attempt(overdue, call.timed_out(overdue))
+                elif attempt is not None:
                     self._unreturned += 1
-                elif overdue is None:
-                    if engine.reason is not None:
-                        break
-                    seconds = self._pause()
-                    if self._news is None and seconds < LONGEST:
+                elif engine.reason is None:
+                    seconds = max(min(call.pause(), min(due.values(), default=NEVER) - clock.now()), 0.0)
+                    if not self._attended and seconds < LONGEST:
                         self._timer = timers.call_later(seconds, self._move)
                     return seconds
+            for value in needless:
+                call.sender.discard(value)
             if overdue is not None:
-                call.interrupt(overdue)
+                overdue.cancel()
             elif attempt is not None:
                 self._start(attempt)
         self._finish()
         return None
 
-    def _overdue(self) -> Attempt | None:
-        call = self._call
-        if self._times_attempts and call.engine.reason is None:
-            for attempt in call.engine.running:
-                if call.expiry(attempt) <= clock.now():
-                    call.end_attempt(attempt, call.timed_out(attempt))
-                    return attempt
-        return None
+    def _running(self) -> list[LiveAttempt]:
+        attempts = self._call.attempts
+        return [attempts[state.number] for state in self._call.engine.running if state.number in attempts]
 
-    def _pause(self) -> float:
-        call = self._call
-        expiry = min(map(call.expiry, call.engine.running), default=NEVER) if self._times_attempts else NEVER
-        return max(min(call.pause(), expiry - clock.now()), 0.0)
-
-    def _start(self, attempt: Attempt) -> None:
-        call, done = self._call, functools.partial(self._returned, attempt)
+    def _start(self, attempt: LiveAttempt) -> None:
+        sender = self._call.sender
         token = None if attempt.context is None else context.attach(attempt.context)
         try:
-            call.start(attempt, done)
+            if isinstance(sender, CallbackSender):
+                sender.start(attempt, functools.partial(self._returned, attempt))
+            else:
+                workers.submit(functools.partial(contextvars.copy_context().run, self._work, attempt))
         except Exception as error:
-            done(call.failed(attempt, error))
+            self._returned(attempt, error)
         finally:
             if token is not None:
                 context.detach(token)
-        if attempt.outcome is not None and attempt is not call.engine.last:  # it lost while it was starting
-            call.interrupt(attempt)
 
-    def _returned(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _work(self, attempt: LiveAttempt) -> None:
+        result: Reply | Exception
+        try:
+            result = self._call.sender.send(attempt)
+        except Exception as error:
+            result = error
+        except BaseException as error:  # even SystemExit must not leave the caller waiting
+            result = RuntimeError(f"the attempt ended with {error!r}")
+        self._returned(attempt, result)
+
+    def _returned(self, attempt: LiveAttempt, returned: Reply | Exception) -> None:
         call = self._call
+        result = returned if isinstance(returned, Reply) else call.failed(attempt, returned)
         with self._lock:
             self._unreturned -= 1
-            late = attempt.outcome is not None
-            kept = not late and call.end_attempt(attempt, outcome)
-        if not kept:
-            call.discard(attempt)
+            if late := attempt.state.outcome is not None:
+                needless = [result.value] if isinstance(result, Reply) else []
+            else:
+                needless = call.end_attempt(attempt, result)
+        for value in needless:
+            call.sender.discard(value)
         if late:
             self._release()
-        elif self._news is not None:
-            self._news.put(None)
+        elif self._attended:
+            call.waiter.wake()
         else:
             self._move()
 
@@ -250,11 +236,11 @@ class Flight:
         with self._lock:
             if self._finished:
                 return
-            self._finished = True
-            losers = list(self._call.engine.running)
+            self._finished, self._call.waiter.listener = True, None
+            losers = self._running()
             on_finish, self._on_finish = self._on_finish, None
         for loser in losers:
-            self._call.interrupt(loser)
+            loser.cancel()
         self._release()
         if on_finish is not None:
             on_finish()

@@ -55,6 +55,8 @@ def _specificity(pattern: str) -> tuple[object, ...]:
 
 
 class PolicyTable:
+    """A copy of the policies that it was given. It never changes."""
+
     def __init__(self, policies: Policies) -> None:
         if policies is None or isinstance(policies, Policy):
             policies = {"*": policies or Policy()}
@@ -72,7 +74,7 @@ class PolicyTable:
         self.http_patterns = [(_compile(pattern), self.matches[pattern]) for pattern in ordered]
 
     def for_grpc(self, method: str) -> Match:
-        """`method` is 'pkg.Service/Method'."""
+        """`method` is 'pkg.Service/Method'. Any other name gets the default."""
         service = method.partition("/")[0]
         return self.matches.get(method) or self.matches.get(f"{service}/*") or self.default
 
@@ -81,3 +83,10 @@ class PolicyTable:
             if expression.fullmatch(f"{method} {path}"):
                 return match
         return self.default
+
+
+class PolicySource:
+    """Holds the table that is in force. A subclass may replace it at any time."""
+
+    def __init__(self, table: PolicyTable) -> None:
+        self.table = table

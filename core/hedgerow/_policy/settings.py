@@ -1,7 +1,9 @@
 """The public settings. They are frozen, safe to share, and checked when built. Times are seconds."""
 
 import enum
-from collections.abc import Callable, Collection, Iterable
+import inspect
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,13 +33,19 @@ def _status(value: object) -> Status:
 
 @dataclass(frozen=True, kw_only=True)
 class Retry:
-    """When to try again. `attempts` includes the first.
+    """When to try again.
 
-    Retry n waits up to `min(initial_backoff * multiplier ** (n - 1), max_backoff)`, or a little over the
-    server's hint. A wait over `max_wait` ends the call. `on` replaces the statuses that are retried.
+    Args:
+        attempts: How many, the first included. None tries until the deadline, or for `max_wait` without one.
+        initial_backoff: The ceiling of the first wait, in seconds.
+        max_backoff: The highest ceiling of any wait, in seconds.
+        multiplier: How much the ceiling grows with each retry.
+        jitter: A wait is 0 to 1 times its ceiling ("full"), 0.5 to 1 ("equal") or 0.8 to 1.2 ("grpc").
+        max_wait: A longer wait ends the call. It is also all that a call with no deadline waits in line.
+        on: The gRPC codes and HTTP statuses to retry, in place of the default ones.
     """
 
-    attempts: int = 3
+    attempts: int | None = 3
     initial_backoff: float = 0.05
     max_backoff: float = 2.0
     multiplier: float = 2.0
@@ -46,7 +54,8 @@ class Retry:
     on: Collection[int | str | enum.Enum] | None = None
 
     def __post_init__(self) -> None:
-        check_count("Retry.attempts", self.attempts, least=1)
+        if self.attempts is not None:
+            check_count("Retry.attempts", self.attempts, least=1)
         check_number("Retry.initial_backoff", self.initial_backoff)
         check_number("Retry.max_backoff", self.max_backoff)
         self._check_multiplier()
@@ -63,7 +72,13 @@ class Retry:
 
 @dataclass(frozen=True, kw_only=True)
 class Hedge:
-    """Send a slow read again after `delay`, or after the learned `percentile` of its latency."""
+    """Send a slow read again while it is still running, and take the first answer.
+
+    Args:
+        delay: The seconds to wait before a hedge. None learns it.
+        percentile: The latency to learn as the delay.
+        attempts: How many may run side by side, the first included.
+    """
 
     delay: float | None = None
     percentile: float = 95
@@ -78,24 +93,35 @@ class Hedge:
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Keep the retries and hedges of the last `window` within `ratio` x its successes + `reserve`."""
+    """Limit the retries and hedges of each target to a share of its recent successes.
 
-    ratio: float = 0.1
+    Args:
+        ratio: A hard ceiling on that share. None adapts: a retry that cures a quick failure costs nothing.
+        reserve: How many more are allowed, so that a quiet client can retry too.
+        window: The seconds that count as recent.
+    """
+
+    ratio: float | None = None
     reserve: int = 10
     window: float = 10.0
 
     def __post_init__(self) -> None:
-        check_number("Budget.ratio", self.ratio)
+        if self.ratio is not None:
+            check_number("Budget.ratio", self.ratio)
         check_count("Budget.reserve", self.reserve, least=0)
         check_number("Budget.window", self.window, least=0.001)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Breaker:
-    """Stop calling a replica for `cooldown`, then send one probe.
+    """Fail calls at once while a replica keeps failing.
 
-    It opens after `consecutive` failures, or when `failure_ratio` of at least `min_calls` calls in the
-    last `window` failed.
+    Args:
+        failure_ratio: It opens when this share of the calls in `window` failed.
+        min_calls: The fewest calls that `failure_ratio` is judged on.
+        window: The seconds that `failure_ratio` looks back.
+        consecutive: It also opens after this many failures in a row.
+        cooldown: The seconds until one probe goes through.
     """
 
     failure_ratio: float = 0.5
@@ -114,7 +140,11 @@ class Breaker:
 
 @dataclass(frozen=True, kw_only=True)
 class Shedding:
-    """Refuse the requests that a server cannot carry. Without `max_concurrent`, the limit adapts."""
+    """Refuse the requests that a server cannot carry.
+
+    Args:
+        max_concurrent: A fixed limit on the requests in progress. None refuses only those that would be late.
+    """
 
     max_concurrent: int | None = None
 
@@ -124,26 +154,59 @@ class Shedding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RateLimit:
+    """Declare that a rate limiter stands in front of the dependency's work.
+
+    First attempts then wait their turn too, and a write that was rate limited is sent again.
+
+    Args:
+        rate: A known limit to pace to, in calls a second from this process.
+        by: What tells tenants apart, in place of their credential: the name of a header, or a function of
+            the headers. For `protect`, the function's arguments stand for the headers.
+    """
+
+    rate: float | None = None
+    by: str | Callable[[Mapping[str, Any]], Hashable] | None = None
+
+    def __post_init__(self) -> None:
+        check_limit("RateLimit.rate", self.rate)
+        function = callable(self.by) and not inspect.iscoroutinefunction(self.by)
+        if not (self.by is None or function or (isinstance(self.by, str) and self.by)):
+            raise ConfigError(f"RateLimit.by must be a header's name or a plain function, not {self.by!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Policy:
     """How long a call may take, and when it is sent again.
 
-    `timeout` covers the whole call, and `attempt_timeout` one attempt's wait for its first response.
-    `fallback(error)` gives the result when the dependency failed. `safety` overrides what the method
-    declares. `retry=None` and `budget=None` turn those off.
+    Args:
+        timeout: The seconds for the whole call. `math.inf` also lifts the default limit of 30 s.
+        attempt_timeout: The seconds that one attempt waits for its first response. "auto" learns them.
+        retry: When to try again. None leaves that to the caller.
+        hedge: When to send a slow read again.
+        budget: The limit on retries and hedges. None lifts it.
+        breaker: When to stop calling a replica.
+        fallback: A function of the error that gives the result when the dependency failed.
+        safety: Whether the call may be repeated, in place of what its method declares.
+        rate_limit: Declares that the dependency has a rate limiter.
     """
 
     timeout: float | None = None
-    attempt_timeout: float | None = None
+    attempt_timeout: float | Literal["auto"] | None = None
     retry: Retry | None = Retry()
     hedge: Hedge | None = None
     budget: Budget | None = Budget()
     breaker: Breaker | None = None
     fallback: Callable[[Exception], Any] | None = None
     safety: Safety | None = None
+    rate_limit: RateLimit | None = None
 
     def __post_init__(self) -> None:
-        check_limit("Policy.timeout", self.timeout)
-        check_limit("Policy.attempt_timeout", self.attempt_timeout)
+        if self.timeout != math.inf:
+            check_limit("Policy.timeout", self.timeout)
+        if self.attempt_timeout != "auto":
+            check_limit("Policy.attempt_timeout", self.attempt_timeout)
+        check_kind("Policy.rate_limit", self.rate_limit, RateLimit)
         check_kind("Policy.retry", self.retry, Retry)
         check_kind("Policy.hedge", self.hedge, Hedge)
         check_kind("Policy.budget", self.budget, Budget)

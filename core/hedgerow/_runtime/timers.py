@@ -6,9 +6,9 @@ import heapq
 import itertools
 import logging
 import threading
-import time
 from collections.abc import Callable
 
+from hedgerow._base.clock import real_now
 from hedgerow._base.shared import on_fork
 
 _IDLE_SECONDS = 0.5
@@ -39,7 +39,7 @@ class _Timers:
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
         """`callback` must not block."""
-        timer, due = Timer(callback), time.monotonic() + seconds
+        timer, due = Timer(callback), real_now() + seconds
         with self._changed:
             if len(self._heap) >= self._sweep_at:
                 self._heap = sorted(entry for entry in self._heap if entry[2].callback is not None)
@@ -60,7 +60,7 @@ class _Timers:
         with self._changed:
             idle = False
             while True:
-                heap, now = self._heap, time.monotonic()
+                heap, now = self._heap, real_now()
                 while heap and heap[0][2].callback is None:
                     heapq.heappop(heap)
                     idle = False
@@ -80,7 +80,7 @@ def _fire(timer: Timer) -> None:
     try:
         if callback is not None:
             callback()
-    except Exception:
+    except BaseException:  # even SystemExit must not end the thread that every deadline needs
         logging.getLogger("hedgerow").exception("a timer failed")
 
 

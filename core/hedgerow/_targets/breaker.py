@@ -13,11 +13,11 @@ logger = logging.getLogger("hedgerow")
 class Circuit:
     """Each admission gets the current epoch. Any transition starts a new one, and older results are void."""
 
-    def __init__(self, target: str, replica: str, settings: Breaker) -> None:
-        self.target = target
+    def __init__(self, replica: str, settings: Breaker) -> None:
         self.replica = replica
         self._settings = settings
         self._epoch = self._streak = 0
+        self._blocked_at = self._probe_at = 0.0
         self.reset()
 
     def reset(self) -> None:
@@ -27,14 +27,18 @@ class Circuit:
     def allows(self, now: float) -> bool:
         return self.state == "closed" or now >= self._probe_at
 
-    def admit(self, now: float) -> int | None:
+    def admit(self, now: float) -> int:
+        """Its target's lock makes this one step with `allows`."""
         with self._lock:
-            if not self.allows(now):
-                return None
             if self.state != "closed":
                 # A probe that never ends is replaced after another cooldown.
                 self._block("half_open", now)
             return self._epoch
+
+    def probe_within(self, seconds: float) -> None:
+        """Shorten the present cooldown."""
+        if self.state == "open":
+            self._probe_at = min(self._probe_at, self._blocked_at + seconds)
 
     def record(self, epoch: int, healthy: bool | None, now: float) -> None:
         """`healthy` is None for a call that says nothing about the replica."""
@@ -70,9 +74,9 @@ class Circuit:
         self._epoch += 1
         self._window = Window(self._settings.window)
         self._streak = 0
-        self._probe_at = 0.0
+        self._blocked_at = self._probe_at = 0.0
 
     def _block(self, state: Literal["half_open", "open"], now: float) -> None:
         self.state = state
         self._epoch += 1
-        self._probe_at = now + self._settings.cooldown
+        self._blocked_at, self._probe_at = now, now + self._settings.cooldown

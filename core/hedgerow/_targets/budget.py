@@ -7,10 +7,15 @@ from hedgerow._policy.a6 import Throttle
 from hedgerow._policy.settings import Budget
 from hedgerow._targets.window import Window
 
+# The share of successes that an adaptive budget lets be spent in vain. At 30% errors, retries that fail
+# come to 0.12 of successes. At twice a server's capacity, this keeps the load under 1.15 times.
+ADAPTIVE_RATIO = 0.14
+
 
 class BudgetAccount:
-    def __init__(self, target: str, settings: Budget) -> None:
-        self.target = target
+    def __init__(self, settings: Budget) -> None:
+        self.adaptive = settings.ratio is None
+        self._ratio = ADAPTIVE_RATIO if settings.ratio is None else settings.ratio
         self._settings = settings
         self.reset()
 
@@ -37,14 +42,18 @@ class BudgetAccount:
     def failed(self) -> None:
         """A failure only fails to earn."""
 
-    def withdraw(self, now: float, *, hedge: bool) -> bool:
+    def withdraw(self, now: float, *, optional: bool = False) -> bool:
         with self._lock:
             allowance = self._allowance(now)
-            # Hedges leave half for retries, which save calls and not only time.
-            if self._window.bad + 1 > (allowance / 2 if hedge else allowance):
+            # What only saves time, such as a hedge, leaves half for the retries that save calls.
+            if self._window.bad + 1 > (allowance / 2 if optional else allowance):
                 return False
             self._window.add(now, bad=1)
             return True
+
+    def refund(self, paid_at: float) -> None:
+        with self._lock:
+            self._window.forgive(paid_at)
 
     def left(self, now: float) -> float:
         with self._lock:
@@ -52,14 +61,15 @@ class BudgetAccount:
 
     def _allowance(self, now: float) -> float:
         self._count(now)
-        return self._settings.ratio * self._window.surely_good() + self._settings.reserve
+        return self._ratio * self._window.surely_good() + self._settings.reserve
 
 
 class ThrottleAccount:
     """gRFC A6's token counter, kept in thousandths so that sums are exact."""
 
-    def __init__(self, target: str, settings: Throttle) -> None:
-        self.target = target
+    adaptive = False
+
+    def __init__(self, settings: Throttle) -> None:
         self._full = round(settings.max_tokens * 1000)
         self._earned = round(settings.token_ratio * 1000)
         self.reset()
@@ -76,8 +86,11 @@ class ThrottleAccount:
         with self._lock:
             self._tokens = max(self._tokens - 1000, 0)
 
-    def withdraw(self, now: float, *, hedge: bool) -> bool:
+    def withdraw(self, now: float, *, optional: bool = False) -> bool:
         return self._tokens > self._full / 2
+
+    def refund(self, paid_at: float) -> None:
+        """Withdrawing took nothing."""
 
     def left(self, now: float) -> float:
         return max(self._tokens - self._full / 2, 0) / 1000

@@ -1,4 +1,4 @@
-"""The learned hedge delay of one method of one target."""
+"""A learned percentile of the latency of one method of one target."""
 
 import math
 import threading
@@ -6,7 +6,7 @@ from collections import deque
 
 _LEAST_SAMPLES = 20
 _KEPT_SAMPLES = 1000
-_SHORTEST_DELAY = 0.001
+_SHORTEST = 0.001
 
 
 class Latency:
@@ -19,7 +19,7 @@ class Latency:
         self._lock = threading.Lock()
         self._samples: deque[float] = deque(maxlen=max(_KEPT_SAMPLES, self._needed))
         self._until_update = self._needed
-        self.delay: float | None = None
+        self.seconds: float | None = None
 
     def answered(self, seconds: float) -> None:
         with self._lock:
@@ -27,10 +27,10 @@ class Latency:
             self._until_update -= 1
             if self._until_update == 0:
                 ordered = sorted(self._samples)
-                self.delay = max(ordered[math.ceil(self._fraction * len(ordered)) - 1], _SHORTEST_DELAY)
+                self.seconds = max(ordered[math.ceil(self._fraction * len(ordered)) - 1], _SHORTEST)
                 self._until_update = len(ordered) // 10
 
     def unanswered(self, seconds: float) -> None:
-        """An attempt was cut short. Dropping the slow ones would shrink the delay with every hedge."""
-        if self.delay is not None and seconds >= self.delay:
+        """An attempt was cut short. Dropping the slow ones would shrink the percentile with every cut."""
+        if self.seconds is not None and seconds >= self.seconds:
             self.answered(seconds)

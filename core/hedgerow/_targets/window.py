@@ -31,6 +31,15 @@ class Window:
         self.good += good
         self.bad += bad
 
+    def forgive(self, at: float) -> None:
+        """Take back a bad event that was added at that instant, if it still counts."""
+        index = int(at // self._width)
+        for entry in reversed(self._slices):
+            if entry[0] <= index and entry[2] > 0:
+                entry[2] -= 1
+                self.bad -= 1
+                return
+
     def surely_good(self) -> int:
         """`good`, less the slice that reaches back past the start of the period."""
         index, good, _ = self._slices[0]

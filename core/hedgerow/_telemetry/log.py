@@ -17,6 +17,8 @@ _EXPLANATIONS: dict[StopReason, str] = {
     "server_stop": "the server said not to retry",
     "upstream_retry": "a caller further up is already retrying",
     "committed": "the response had begun, or the request cannot be sent again whole",
+    "line_full": "too many calls are already waiting for the dependency",
+    "no_replica": "no replica's address is known",
     "cancelled": "the call was cancelled",
 }
 _LEVELS = {"attempts": logging.WARNING, "deadline": logging.WARNING, "budget": logging.WARNING}
@@ -58,6 +60,19 @@ def fell_back(name: str, target: str) -> None:
 
 
 def undeclared(name: str, missed: str, fix: str) -> None:
-    if name not in _warned.names and len(_warned.names) < _Warned.LIMIT:
-        _warned.names.add(name)
-        logger.warning("%s is not %s, because nothing says that it is safe to repeat. %s", name, missed, fix)
+    _warn_once(f"{name} is not {missed}, because nothing says that it is safe to repeat. {fix}", name)
+
+
+def rate_limited_write(name: str, target: str) -> None:
+    _warn_once(
+        f"{name} to {target} was rate limited, and is not sent again, as it is a write that may have run. "
+        "If the server limits before any work, say Policy(rate_limit=RateLimit()); "
+        "if it honours idempotency keys, say safety='keyed'.",
+        f"{name} {target}",
+    )
+
+
+def _warn_once(message: str, key: str) -> None:
+    if key not in _warned.names and len(_warned.names) < _Warned.LIMIT:
+        _warned.names.add(key)
+        logger.warning("%s", message)

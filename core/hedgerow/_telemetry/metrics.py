@@ -6,9 +6,8 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
-from hedgerow._base import clock, shared
-from hedgerow._targets.breaker import Circuit
-from hedgerow._targets.budget import Account
+from hedgerow._base import clock
+from hedgerow._targets.target import all_targets
 
 Labels = dict[str, Any]
 
@@ -62,6 +61,9 @@ class Metrics:
             "grpc": histogram("rpc.server.call.duration", description="gRPC calls served"),
             "http": histogram("http.server.request.duration", description="HTTP requests served"),
         }
+        self.time_left = histogram(
+            "hedgerow.deadline.remaining", description="Time left on a request's arrival"
+        )
         self.attempts = meter.create_counter(
             "hedgerow.attempts", "{attempt}", "Attempts, by kind and outcome"
         )
@@ -81,16 +83,22 @@ class Metrics:
 
     def _observe_budgets(self, options: CallbackOptions) -> Iterable[Observation]:
         now = clock.now()
-        accounts = [(s.left(now), s.target) for s in shared.everything() if isinstance(s, Account)]
+        accounts = [
+            (a.left(now), target.name) for target in all_targets() for a in list(target.accounts.values())
+        ]
         # Of those that share labels the last is kept, so the emptiest comes last.
         for left, target in sorted(accounts, reverse=True):
             yield Observation(left, self._gauge({"hedgerow.target": target}))
 
     def _observe_breakers(self, options: CallbackOptions) -> Iterable[Observation]:
-        circuits = [state for state in shared.everything() if isinstance(state, Circuit)]
-        for circuit in sorted(circuits, key=lambda circuit: _BREAKER_STATES[circuit.state]):
-            labels = {"hedgerow.target": circuit.target, "hedgerow.replica": circuit.replica}
-            yield Observation(_BREAKER_STATES[circuit.state], self._gauge(labels))
+        states = [
+            (_BREAKER_STATES[circuit.state], target.name, replica.address)
+            for target in all_targets()
+            for replica in list(target.replicas.values())
+            for circuit in list(replica.circuits.values())
+        ]
+        for state, target, address in sorted(states):
+            yield Observation(state, self._gauge({"hedgerow.target": target, "hedgerow.replica": address}))
 
     def _gauge(self, labels: Labels) -> Labels:
         return (

@@ -1,20 +1,15 @@
-"""Puts an attempt's trace context in its headers."""
+"""The trace context that an attempt sends."""
 
-from opentelemetry import propagate, trace
-from opentelemetry.baggage.propagation import W3CBaggagePropagator
+from opentelemetry import baggage, context, propagate
 from opentelemetry.context import Context
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-_DEFAULT_PARTS = [TraceContextTextMapPropagator, W3CBaggagePropagator]
-
-_initial = propagate.get_global_textmap()
-_default = _initial if list(map(type, getattr(_initial, "_propagators", ()))) == _DEFAULT_PARTS else None
 
 
-def inject_span(headers: dict[str, str], span: trace.Span, parent: Context) -> None:
-    """As the global propagator would. With the default one and nothing but a span, that is one header."""
-    trace_id, span_id, _, flags, state, valid = span.get_span_context()
-    if valid and not state and len(parent) == 1 and propagate.get_global_textmap() is _default:
-        headers["traceparent"] = "00-%032x-%016x-%02x" % (trace_id, span_id, flags)  # noqa: UP031 (faster)
-    else:
-        propagate.inject(headers, trace.set_span_in_context(span, parent))
+def trace_headers(traced: Context | None) -> dict[str, str]:
+    """`traced` holds the attempt's span. Without an SDK there is none, and nobody asked for baggage."""
+    headers: dict[str, str] = {}
+    if traced is not None:
+        propagate.inject(headers, traced)
+    elif current := context.get_current():
+        propagate.inject(headers, baggage.clear(current))
+    # gRPC refuses a name with capitals, as X-Ray's has.
+    return {name.lower(): value for name, value in headers.items()}

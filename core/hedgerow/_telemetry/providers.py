@@ -1,9 +1,11 @@
 """Finds the tracer and the metrics of an entry point. Without an SDK there are none, and no cost."""
 
+import math
 from typing import Any, Literal
 
 from opentelemetry import metrics, trace
 
+from hedgerow._base import clock
 from hedgerow._base.outcome import Status
 from hedgerow._base.validation import check_kind
 from hedgerow._telemetry.metrics import Metrics, metrics_of
@@ -11,6 +13,7 @@ from hedgerow._telemetry.metrics import Metrics, metrics_of
 Protocol = Literal["grpc", "http", "function"]
 
 _STATUS_ATTRIBUTE = {"grpc": "rpc.status_code", "http": "http.response.status_code"}
+_LOOK_EVERY = 0.01
 
 
 class Telemetry:
@@ -24,18 +27,18 @@ class Telemetry:
         self._tracer_provider = tracer_provider
         self._meter_provider = meter_provider
         self._globals_seen: object = None
+        self._look_again_at = -math.inf
         self._active = False
         self.tracer: trace.Tracer | None = None
         self.metrics: Metrics | None = None
 
     def active(self) -> bool:
         """Bring `tracer` and `metrics` up to date, and say whether there is either."""
-        # The public getters search the environment on every call while no provider is set.
-        current: object
-        try:
-            current = (trace._TRACER_PROVIDER, metrics._internal._METER_PROVIDER)
-        except AttributeError:  # a later release may move them
-            current = (trace.get_tracer_provider(), metrics.get_meter_provider())
+        # The getters search the environment while no provider is set, so they are asked only now and then.
+        if (now := clock.real_now()) < self._look_again_at:
+            return self._active
+        current = (trace.get_tracer_provider(), metrics.get_meter_provider())
+        self._look_again_at = now + _LOOK_EVERY
         if current != self._globals_seen:
             tracers = self._tracer_provider or trace.get_tracer_provider()
             if not isinstance(tracers, trace.ProxyTracerProvider | trace.NoOpTracerProvider):

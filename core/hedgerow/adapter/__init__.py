@@ -1,3 +1,4 @@
-"""What an adapter for another client library or server is built from. Provisional: it may still change."""
+"""What an adapter for a client library or a server is built from. Provisional: it may still change."""
 
+from hedgerow.adapter.client import *  # noqa: F403
 from hedgerow.adapter.server import *  # noqa: F403

@@ -1,23 +1,23 @@
 """`intercept_channel` for blocking channels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import grpc
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
 
-from hedgerow._calling import thread_driver
-from hedgerow._policy.patterns import Policies
-from hedgerow_grpc._client.call import OPTIONS, Endpoint, snapshot
-from hedgerow_grpc._client.errors import CLOSED, Finished
-from hedgerow_grpc._client.methods import GrpcClient, GrpcOptions, as_replicas
-from hedgerow_grpc._client.replicas import Replicas
+from hedgerow.adapter import Call, Client, Policies, run
+from hedgerow_grpc._client.call import OPTIONS, Endpoint, snapshot, winner
+from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
+from hedgerow_grpc._client.methods import REPLAY_LIMIT, GrpcClient, as_replicas
+from hedgerow_grpc._client.replicas import ChannelSet
 from hedgerow_grpc._client.rpc import Progress, ResponseStream, Rpc
-from hedgerow_grpc._client.senders import StreamCall, UnaryCall
+from hedgerow_grpc._client.senders import BlockingStreamSender, UnarySender
 
 
-def start_stream(call: StreamCall, live: set[Progress]) -> Rpc:
-    call.prepare()
-    return (ResponseStream if call.endpoint.response_streaming else Rpc)(call, live)
+def start_stream(call: Call[BlockingStreamSender], live: set[Progress]) -> Rpc:
+    return (ResponseStream if call.description.operation.response_streaming else Rpc)(call, live)
 
 
 class _MultiCallable:
@@ -34,7 +34,7 @@ class _MultiCallable:
         *args: Any,
         **options: Any,
     ) -> Any:
-        return kind(
+        return kind.call(
             self._endpoint, request, timeout, metadata, dict(zip(OPTIONS, args, strict=False), **options)
         )
 
@@ -45,20 +45,20 @@ class _UnaryUnary(_MultiCallable, grpc.UnaryUnaryMultiCallable):  # type: ignore
     ) -> Any:
         if args:
             options.update(zip(OPTIONS, args, strict=False))
-        return thread_driver.run(UnaryCall(self._endpoint, request, timeout, metadata, options))
+        return run(UnarySender.call(self._endpoint, request, timeout, metadata, options))
 
     def with_call(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, grpc.Call]:
-        call = self._call(UnaryCall, request, *args, **kwargs)
-        call.wants_call = True
-        return thread_driver.run(call), call.winner() or Finished(grpc.StatusCode.OK)
+        call = self._call(UnarySender, request, *args, **kwargs)
+        call.sender.wants_call = True
+        return run(call), winner(call) or Finished(grpc.StatusCode.OK)
 
     def future(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        return Rpc(self._call(UnaryCall, snapshot(request), *args, **kwargs), self._live)
+        return Rpc(self._call(UnarySender, snapshot(request), *args, **kwargs), self._live)
 
 
 class _UnaryStream(_MultiCallable, grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        return start_stream(self._call(StreamCall, request, *args, **kwargs), self._live)
+        return start_stream(self._call(BlockingStreamSender, request, *args, **kwargs), self._live)
 
 
 class _StreamUnary(_MultiCallable, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
@@ -73,15 +73,15 @@ class _StreamUnary(_MultiCallable, grpc.StreamUnaryMultiCallable):  # type: igno
             rpc.cancel()
 
     def future(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        return start_stream(self._call(StreamCall, request_iterator, *args, **kwargs), self._live)
+        return start_stream(self._call(BlockingStreamSender, request_iterator, *args, **kwargs), self._live)
 
 
 class _StreamStream(_MultiCallable, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        return start_stream(self._call(StreamCall, request_iterator, *args, **kwargs), self._live)
+        return start_stream(self._call(BlockingStreamSender, request_iterator, *args, **kwargs), self._live)
 
 
-class _Channel(Replicas, grpc.Channel):
+class _Channel(ChannelSet, grpc.Channel):
     multi_callables = (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)
 
     def subscribe(
@@ -96,7 +96,7 @@ class _Channel(Replicas, grpc.Channel):
             channel.unsubscribe(callback)
 
     def close(self) -> None:
-        self._client.closed.set()
+        self._client.client.close(lambda: LocalRpcError(grpc.StatusCode.CANCELLED, CLOSED))
         for progress in self.live.copy():
             progress.cancel(CLOSED, by_caller=False)
         for channel in self.channels:
@@ -110,7 +110,14 @@ class _Channel(Replicas, grpc.Channel):
 
 
 def intercept_channel(
-    channel: grpc.Channel | Sequence[grpc.Channel], policy: Policies = None, **options: Unpack[GrpcOptions]
+    channel: grpc.Channel | Sequence[grpc.Channel],
+    policy: Policies = None,
+    *,
+    target: str | None = None,
+    replay_limit: int = REPLAY_LIMIT,
+    call_spans: bool = True,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
 ) -> grpc.Channel:
     """Apply a policy to every call on a channel, or on a list with one channel for each replica.
 
@@ -118,4 +125,18 @@ def intercept_channel(
     retry. Closing the result closes the channels.
     """
     replicas = as_replicas(channel, grpc.Channel)
-    return _Channel(GrpcClient(policy, replicas, blocking=True, **options), replicas)
+    return _Channel(
+        GrpcClient(
+            Client(
+                policy,
+                blocking=True,
+                target=target,
+                call_spans=call_spans,
+                tracer_provider=tracer_provider,
+                meter_provider=meter_provider,
+            ),
+            replicas,
+            replay_limit,
+        ),
+        replicas,
+    )

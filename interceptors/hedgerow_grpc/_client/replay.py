@@ -2,20 +2,17 @@
 
 import copy
 from collections import deque
-from typing import Any
+from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from hedgerow._base import clock
-from hedgerow._base.clock import NEVER
-from hedgerow._base.outcome import Outcome
-from hedgerow._calling.engine import Attempt
-from hedgerow_grpc._client.call import Endpoint, GrpcCall, snapshot
+from hedgerow.adapter import Attempt, Call, Failure, Outcome
+from hedgerow_grpc._client.call import Endpoint, GrpcSender, snapshot
 
 # What a message is charged at least, so that empty ones cannot fill memory.
 _LEAST_SIZE = 32
 
-# In `attempt.value`: the server's first response was its headers, or the end of the stream.
+# As a reply's value: the server's first response was its headers, or the end of the stream.
 HEADERS: Any = object()
 END: Any = object()
 
@@ -26,7 +23,8 @@ STATUS_LAG = 0.1
 class Cursor:
     """How far one attempt has read."""
 
-    def __init__(self) -> None:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
         self.position = 0
 
 
@@ -35,7 +33,7 @@ class Replay:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._serializer = endpoint.serializer
-        self._answers_at_end = not endpoint.response_streaming
+        self._answers_at_end = not endpoint.operation.response_streaming
         self._room = endpoint.client.replay_limit
         self._messages: deque[Any] = deque()
         self._dropped = 0
@@ -43,8 +41,6 @@ class Replay:
         self.keeping = True
         self.complete = False
         self.cursor: Cursor | None = None
-        # Since when the attempt has been waiting for the server, not for the caller's next message.
-        self.waiting_since: float | None = None
 
     def add(self, message: Any) -> None:
         if self.keeping:
@@ -63,9 +59,9 @@ class Replay:
         # An interceptor is not told the serializer. What cannot be measured is not kept.
         return len(self._serializer(message)) if self._serializer else self._room + 1
 
-    def begin(self) -> Cursor:
-        self.cursor = Cursor()
-        self.waiting_since = None
+    def begin(self, attempt: Attempt) -> Cursor:
+        self.cursor = Cursor(attempt)
+        attempt.pause()
         return self.cursor
 
     def take(self, cursor: Cursor) -> Any:
@@ -75,47 +71,62 @@ class Replay:
             self._dropped += 1
         if cursor.position == self.count and not self.complete:
             if self._answers_at_end:
-                self.waiting_since = None
+                cursor.attempt.pause()
             return None
-        self.waiting_since = clock.now()
+        cursor.attempt.resume()
         if cursor.position == self.count:
             return END
         cursor.position += 1
         return self._messages[cursor.position - 1 - self._dropped]
 
 
-class StreamingCall(GrpcCall):
+class StreamSender(GrpcSender):
     """Retried until the server's first response: headers that are not empty, or a message."""
 
-    times_itself = False
-    has_body = True
     replay: Replay | None = None
 
-    def prepare(self) -> None:
-        self.can_fall_back = not self.endpoint.response_streaming
-        if self.endpoint.request_streaming:
+    def prepare(self, call: Call[Self]) -> None:
+        super().prepare(call)
+        self.attempts: dict[int | None, Attempt] = {}
+        self.headed: Attempt | None = None  # the running attempt, if it got empty headers
+        self._may_repeat = call.may_repeat
+        if self.endpoint.operation.request_streaming:
             self.replay = Replay(self.endpoint)
-            self.replay.keeping = self.engine.route.attempts > 1
+            self.replay.keeping = call.may_repeat
         else:
             self.request = snapshot(self.request)
 
-    def expiry(self, attempt: Attempt) -> float:
-        limit = self.engine.route.policy.attempt_timeout
-        if limit is None:
-            return NEVER
-        if self.replay is None:
-            return attempt.started + limit
-        return max(self.replay.waiting_since or clock.now(), attempt.started) + limit
-
-    def retire(self) -> None:
+    def retire(self, attempt: Attempt | None = None) -> None:
         """The attempt is over. Its cursor must stop before the engine asks whether another can follow."""
+        self.headed = None
         if self.replay is not None:
             self.replay.cursor = None
-            self.engine.replayable &= self.replay.keeping or self.engine.route.attempts == 1
+            if attempt is not None and self._may_repeat and not self.replay.keeping:
+                attempt.commit()
 
-    def end_attempt(self, attempt: Attempt, outcome: Outcome) -> bool:
-        if outcome.result != "ok":
-            self.retire()
-        elif self.replay is not None:
+    def classify(self, attempt: Attempt, error: Exception) -> Failure:
+        self.retire(attempt)
+        return super().classify(attempt, error)
+
+    def timed_out(self, attempt: Attempt, message: str) -> Failure:
+        self.retire(attempt)
+        return super().timed_out(attempt, message)
+
+    def accepted(self) -> None:
+        """An attempt has won, so nothing more need be kept for another."""
+        if self.replay is not None:
             self.replay.keeping = False
-        return super().end_attempt(attempt, outcome)
+
+    def end_stream(
+        self, number: int | None, error: Exception | None, *, cancelled: bool = False
+    ) -> Exception | None:
+        """The winner's stream has ended. Give the error for the caller."""
+        attempt = self.attempts.get(number)
+        self.attempts = {}
+        if attempt is None:
+            return error
+        if cancelled or error is None:
+            attempt.finish(Outcome("cancelled") if cancelled else None)
+            return error
+        attempt.finish(failure := GrpcSender.classify(self, attempt, error))
+        return failure.error

@@ -7,7 +7,7 @@ from hedgerow_grpc._client.call import Endpoint
 from hedgerow_grpc._client.methods import SHAPES, GrpcClient, Ours
 
 
-class Replicas(Ours):
+class ChannelSet(Ours):
     # One class for each of `SHAPES`.
     multi_callables: ClassVar[tuple[Callable[[Endpoint, set[Any]], Any], ...]]
 
@@ -24,7 +24,9 @@ class Replicas(Ours):
             getattr(each, shape)(method, request_serializer, *args, **kwargs) for each in self.channels
         ]
         streaming = shape.startswith("stream"), shape.endswith("stream")
-        endpoint = Endpoint(self._client, method, callables, *streaming, request_serializer)
+        endpoint = Endpoint(
+            self._client, self._client.operation(method, *streaming), callables, request_serializer
+        )
         return self.multi_callables[SHAPES.index(shape)](endpoint, self.live)
 
     def unary_unary(self, *args: Any, **kwargs: Any) -> Any:

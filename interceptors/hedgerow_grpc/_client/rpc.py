@@ -1,26 +1,23 @@
 """The future or response iterator that a blocking channel returns. It spans all attempts of its call."""
 
-import contextvars
-import functools
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import grpc
 
-from hedgerow._calling.thread_driver import Flight, deliver
-from hedgerow._runtime import workers
-from hedgerow._runtime.timers import from_finalizer
-from hedgerow._telemetry.log import logger
+from hedgerow.adapter import BackgroundCall, Call, from_finalizer, in_thread
+from hedgerow_grpc._client.call import time_remaining, winner
 from hedgerow_grpc._client.errors import Finished, LocalRpcError
 from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG
-from hedgerow_grpc._client.senders import BlockingGrpcCall, StreamCall
+from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingStreamSender
 
 
 class Progress:
     """The state behind an `Rpc`. It holds no reference to it, so that dropping the `Rpc` cancels the call."""
 
-    def __init__(self, call: BlockingGrpcCall, live: set["Progress"]) -> None:
+    def __init__(self, call: Call[BlockingGrpcSender], live: set["Progress"]) -> None:
         self.call = call
         self.value: Any = None
         self.error: Exception | None = None
@@ -31,31 +28,35 @@ class Progress:
         self._ending = False
         self._callbacks: list[Callable[[], object]] | None = []
         self._live = live
-        self._flight = Flight(call)
+        self._background = BackgroundCall(call)
 
     def launch(self) -> None:
         self._live.add(self)
         try:
-            self._flight.launch(self._finished)
+            self._background.launch(self._finished)
         except BaseException:
             self.cancel()
             raise
 
     def _finished(self) -> None:
-        if self.call.falls_back():  # the user's code must not hold up the thread that ends all other calls
-            workers.submit(functools.partial(contextvars.copy_context().run, self._deliver))
+        if (
+            self._background.falls_back
+        ):  # the user's code must not hold up the thread that ends all other calls
+            in_thread(self._deliver)
         else:
             self._deliver()
 
     def _deliver(self) -> None:
         call = self.call
         try:
-            self.value = deliver(call)
+            self.value = self._background.result()
         except Exception as error:
             self.end(error)
             return
-        rpc = call.winner()
-        if rpc is None or not (call.endpoint.response_streaming or self.value is HEADERS):
+        if isinstance(call.sender, BlockingStreamSender):
+            call.sender.accepted()
+        rpc = winner(call)
+        if rpc is None or not (call.description.operation.response_streaming or self.value is HEADERS):
             self.end(None)
             return
         self.answered.set()
@@ -66,14 +67,15 @@ class Progress:
         if rpc.code() is not grpc.StatusCode.OK:
             self.end(rpc if isinstance(rpc, Exception) else LocalRpcError(rpc.code(), rpc.details(), rpc))
             return
-        if not self.call.endpoint.response_streaming:
+        if not self.call.description.operation.response_streaming:
             self.value = rpc.result()
         self.end(None)
 
     def cancel(self, details: str = "Locally cancelled by application!", *, by_caller: bool = True) -> bool:
         if self.ended.is_set():
             return False
-        if not self._flight.cancel() and (not self.call.has_body or self.call.winner() is None):
+        stream = isinstance(self.call.sender, BlockingStreamSender)
+        if not self._background.cancel() and (not stream or winner(self.call) is None):
             return False  # the answer is being delivered
         return self.end(LocalRpcError(grpc.StatusCode.CANCELLED, details), aborted=True, by_caller=by_caller)
 
@@ -83,12 +85,11 @@ class Progress:
                 return False
             self._ending = True
         call = self.call
-        if isinstance(call, StreamCall):
-            if call.winner() is not None:
-                if aborted and call.engine.last is not None:
-                    call.interrupt(call.engine.last)
-                error = call.end_stream(error, cancelled=aborted)
-            call.close()
+        if isinstance(sender := call.sender, BlockingStreamSender):
+            if aborted and call.winner is not None:
+                sender.interrupt(call.winner)
+            error = sender.end_stream(call.winner, error, cancelled=aborted)
+            sender.close(call.winner)
         self.error, self.cancelled = error, by_caller
         self._live.discard(self)
         with self._lock:
@@ -99,7 +100,9 @@ class Progress:
             try:
                 callback()
             except Exception:
-                logger.exception("a callback of %s failed", call.name)
+                logging.getLogger("hedgerow").exception(
+                    "a callback of %s failed", call.description.operation.name
+                )
         return True
 
     def add_callback(self, callback: Callable[[], object]) -> bool:
@@ -115,12 +118,12 @@ class Progress:
             return self.error
         if self.error is not None:
             return Finished(grpc.StatusCode.INTERNAL, repr(self.error))
-        rpc = self.call.winner()
+        rpc = winner(self.call)
         return rpc if isinstance(rpc, grpc.Call) else Finished(grpc.StatusCode.OK)
 
 
 class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
-    def __init__(self, call: BlockingGrpcCall, live: set[Progress]) -> None:
+    def __init__(self, call: Call[BlockingGrpcSender], live: set[Progress]) -> None:
         self._progress = Progress(call, live)
         self._progress.launch()
 
@@ -131,13 +134,13 @@ class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
     def initial_metadata(self) -> Any:
         progress = self._progress
         call, headed = progress.call, None
-        while not progress.answered.wait(STATUS_LAG) and isinstance(call, StreamCall):
+        while not progress.answered.wait(STATUS_LAG) and isinstance(call.sender, BlockingStreamSender):
             # A server may send empty headers and then wait for the caller, who is waiting here.
-            if headed is not None and headed.outcome is None:
+            if headed is not None and headed is call.sender.headed:
                 return ()
-            headed = call.headed
+            headed = call.sender.headed
         progress.answered.wait()
-        rpc = call.winner()
+        rpc = winner(call)
         if isinstance(rpc, grpc.Call):
             return rpc.initial_metadata()
         return progress.status().initial_metadata() if progress.ended.is_set() else ()
@@ -158,7 +161,7 @@ class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
         return not self.done()
 
     def time_remaining(self) -> Any:
-        return self._progress.call.time_remaining()
+        return time_remaining(self._progress.call)
 
     def cancel(self) -> bool:
         return self._progress.cancel()
@@ -186,7 +189,7 @@ class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
     def result(self, timeout: float | None = None) -> Any:
         if error := self.exception(timeout):
             raise error
-        return None if self._progress.call.endpoint.response_streaming else self._progress.value
+        return None if self._progress.call.description.operation.response_streaming else self._progress.value
 
     def traceback(self, timeout: float | None = None) -> Any:
         error = self.exception(timeout)
@@ -205,7 +208,7 @@ class ResponseStream(Rpc):
         progress = self._progress
         progress.answered.wait()
         message, progress.value = progress.value, HEADERS
-        rpc = progress.call.winner()
+        rpc = winner(progress.call)
         if rpc is not None and not progress.cancelled:
             try:
                 if message is HEADERS:

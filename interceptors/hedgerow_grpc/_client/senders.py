@@ -2,31 +2,29 @@
 
 import contextlib
 import contextvars
-import functools
 import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
-from hedgerow._base.errors import blend
-from hedgerow._base.outcome import TIMEOUT, Outcome
-from hedgerow._calling.engine import Attempt
-from hedgerow._calling.thread_driver import BlockingCall
-from hedgerow._runtime import workers
-from hedgerow_grpc._client.call import GrpcCall, Stamped
-from hedgerow_grpc._client.errors import CLOSED, LocalRpcError
-from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamingCall
+from hedgerow.adapter import Attempt, BlockingSender, Call, CallbackSender, Reply, blend, in_thread
+from hedgerow_grpc._client.call import GrpcSender, Stamped
+from hedgerow_grpc._client.errors import LocalRpcError
+from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamSender
 from hedgerow_grpc._status import SUCCESS
+
+# How long past an attempt's time Hedgerow waits for grpcio's own timeout, which a callback can hold up.
+_BACKSTOP = 0.1
 
 
 class _Metadata(list[Any], Stamped):
     __slots__ = ()
 
 
-class BlockingGrpcCall(GrpcCall, BlockingCall):
+class BlockingGrpcSender(GrpcSender, BlockingSender):
     stamp = _Metadata
 
     def status_as(
@@ -35,54 +33,47 @@ class BlockingGrpcCall(GrpcCall, BlockingCall):
         error: Exception = blend(LocalRpcError, kind)(code, details, like, without)
         return error
 
-    def sleep(self, seconds: float) -> None:
-        if self.endpoint.client.closed.wait(seconds):
-            raise LocalRpcError(grpc.StatusCode.CANCELLED, CLOSED)
 
-    def interrupt(self, attempt: Attempt) -> None:
-        if attempt.handle is not None:
-            attempt.handle.cancel()
-
-
-class UnaryCall(BlockingGrpcCall):
-    needs_threads = False
-
+class UnarySender(BlockingGrpcSender, CallbackSender):
     wants_call = False
 
-    def send(self, attempt: Attempt) -> Outcome:
-        start = self.endpoint.callables[attempt.replica]
-        if self.wants_call:
-            attempt.value, attempt.handle = self.invoke(start.with_call, attempt, self.request)
-        else:
-            attempt.value = self.invoke(start, attempt, self.request)
-        return SUCCESS
+    def send(self, attempt: Attempt) -> Reply:
+        start = self.callable_for(attempt)
+        if not self.wants_call:
+            return Reply(SUCCESS, self.invoke(start, attempt, self.request))
+        value, self.rpcs[attempt.number] = self.invoke(start.with_call, attempt, self.request)
+        return Reply(SUCCESS, value)
 
-    def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
+    def prepare(self, call: Call[Self]) -> None:
+        super().prepare(call)
+        self._may_hedge = call.policy.hedge is not None
+
+    def start(self, attempt: Attempt, done: Callable[[Reply | Exception], None]) -> None:
         def open_elsewhere() -> None:
             try:
                 self._open(attempt, done)
             except Exception as error:
-                done(self.failed(attempt, error))
-            if attempt.outcome is not None and attempt is not self.engine.last:
-                self.interrupt(attempt)
+                done(error)
 
         # An inner interceptor may wait for its call. That must hold up neither the timers nor a hedge.
-        if self.has_inner_layers and (attempt.number > 1 or self.engine.hedging):
-            workers.submit(functools.partial(contextvars.copy_context().run, open_elsewhere))
+        if self.endpoint.client.has_inner_layers and (attempt.number > 1 or self._may_hedge):
+            in_thread(open_elsewhere)
         else:
             self._open(attempt, done)
 
-    def _open(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
+    def _open(self, attempt: Attempt, done: Callable[[Reply | Exception], None]) -> None:
         def ended(rpc: Any) -> None:
             try:
-                attempt.value = rpc.result()
+                value = rpc.result()
             except Exception as error:
-                done(self.failed(attempt, error))
+                done(error)
             else:
-                done(SUCCESS)
+                done(Reply(SUCCESS, value))
 
-        attempt.handle = self.invoke(self.endpoint.callables[attempt.replica].future, attempt, self.request)
-        attempt.handle.add_done_callback(ended)
+        rpc = self.invoke(self.callable_for(attempt).future, attempt, self.request, _BACKSTOP)
+        self.rpcs[attempt.number] = rpc
+        attempt.on_cancel(rpc.cancel)
+        rpc.add_done_callback(ended)
 
 
 class _Generated:
@@ -161,56 +152,55 @@ class _Feed:
             self.changed.notify_all()
 
 
-class StreamCall(StreamingCall, BlockingGrpcCall):
+class BlockingStreamSender(StreamSender, BlockingGrpcSender):
     """Each attempt waits for its first response on a thread, as grpcio has no other way to wait for it."""
 
     _feed: _Feed | None = None
 
-    def prepare(self) -> None:
-        super().prepare()
-        self.headed: Attempt | None = None  # the latest attempt that got empty headers
+    def prepare(self, call: Call[Self]) -> None:
+        super().prepare(call)
         # Tells each attempt's feed that it is over, and whether grpcio knows.
         self._over: defaultdict[int, queue.SimpleQueue[bool]] = defaultdict(queue.SimpleQueue)
         if self.replay is not None:
             self._feed = _Feed(self.replay, self.request)
 
-    def start(self, attempt: Attempt, done: Callable[[Outcome], None]) -> None:
+    def send(self, attempt: Attempt) -> Reply:
+        number, request = attempt.number, self.request
+        self.attempts[number] = attempt
         if self._feed is not None and self.replay is not None:
             with self._feed.changed:
-                self.request = self._feed.messages(self.replay.begin(), self._over[attempt.number])
-        super().start(attempt, done)
+                cursor = Cursor(attempt) if attempt.abandoned else self.replay.begin(attempt)
+                request = self._feed.messages(cursor, self._over[number])
+        streams, start = self.endpoint.operation.response_streaming, self.callable_for(attempt)
+        attempt.on_cancel(lambda: self.interrupt(number))
+        try:
+            rpc = self.invoke(start if streams else start.future, attempt, request)
+            handle = self.rpcs[number] = rpc if hasattr(rpc, "cancel") else _Generated(rpc)
+            if attempt.abandoned:  # while it was starting
+                self.interrupt(number)
+            if isinstance(rpc, grpc.Call) and rpc.initial_metadata():
+                return Reply(SUCCESS, HEADERS, streaming=True)
+            self.headed = None if attempt.abandoned else attempt
+            return Reply(SUCCESS, next(handle, END) if streams else rpc.result(), streaming=True)
+        except Exception:
+            self.interrupt(number)
+            self._over[number].put(True)
+            raise
 
-    def send(self, attempt: Attempt) -> Outcome:
-        streams = self.endpoint.response_streaming
-        start = self.endpoint.callables[attempt.replica]
-        rpc = self.invoke(start if streams else start.future, attempt, self.request)
-        attempt.handle = rpc if hasattr(rpc, "cancel") else _Generated(rpc)
-        if attempt.outcome is not None:  # it lost while it was starting
-            self.interrupt(attempt)
-        if isinstance(rpc, grpc.Call) and rpc.initial_metadata():
-            attempt.value = HEADERS
-        else:
-            self.headed = attempt
-            attempt.value = next(attempt.handle, END) if streams else attempt.handle.result()
-        return SUCCESS
-
-    def retire(self) -> None:
+    def retire(self, attempt: Attempt | None = None) -> None:
         if self._feed is None:
-            return
+            return super().retire(attempt)
         with self._feed.changed:
-            super().retire()
+            super().retire(attempt)
             self._feed.changed.notify_all()
 
-    def interrupt(self, attempt: Attempt) -> None:
-        super().interrupt(attempt)
-        self._over[attempt.number].put(isinstance(attempt.handle, grpc.Call))
+    def interrupt(self, number: int) -> None:
+        if (rpc := self.rpcs.get(number)) is not None:
+            rpc.cancel()
+        self._over[number].put(isinstance(rpc, grpc.Call))
 
-    def discard(self, attempt: Attempt) -> None:
-        super().interrupt(attempt)
-        self._over[attempt.number].put(True)
-
-    def close(self) -> None:
+    def close(self, winner: int | None) -> None:
         """The call has ended: let go of the threads that feed it."""
         self.retire()
-        if (last := self.engine.last) is not None and last.outcome is not TIMEOUT:
-            self._over[last.number].put(True)
+        if winner is not None:
+            self._over[winner].put(True)

@@ -2,34 +2,45 @@
 
 import contextvars
 import functools
-import uuid
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from hedgerow._base import clock, wire
-from hedgerow._base.clock import LONGEST, NEVER
-from hedgerow._base.errors import DeadlineExceeded
-from hedgerow._base.outcome import CANCELLED, TIMEOUT, Outcome
-from hedgerow._calling.call import DEFAULT_TIMEOUT, Call
-from hedgerow._calling.engine import Attempt
-from hedgerow._runtime.scope import current_scope
-from hedgerow._runtime.timers import from_finalizer
+from hedgerow import DeadlineExceeded
+from hedgerow.adapter import (
+    DEFAULT_TIMEOUT,
+    Attempt,
+    Call,
+    Description,
+    Failure,
+    GiveUp,
+    Outcome,
+    Sender,
+    from_finalizer,
+    now,
+    wire,
+)
 from hedgerow_http._client.client import HttpClient, Origin
-from hedgerow_http._methods import redacted
+from hedgerow_http._methods import method_attributes, redacted
 
 # Libraries take zero to mean no limit, or no blocking.
 _SHORTEST = 0.0001
+# Longer limits overflow a socket's.
+_LONGEST = 9_999_999.0
 
 
 class Exchange:
     """One `send` of a client: its redirects, its authentication round trips and its body."""
 
-    __slots__ = ("client", "started", "limit", "sends")
+    __slots__ = ("client", "own", "started", "limit", "sends")
 
-    def __init__(self, client: HttpClient, method: str, path: Callable[[], str]) -> None:
+    def __init__(self, client: HttpClient, method: str, origin: Origin, path_and_query: str) -> None:
         self.client = client
-        self.started = clock.now()
-        self.limit = self.started + (client.policy(method, path).timeout or NEVER)
+        self.own = (method, origin, path_and_query.partition("?")[0])
+        self.started = now()
+        policy = client.client.policy_for(client.operation(method, origin), self.own[2])
+        self.limit = self.started + (policy.timeout or math.inf)
         self.sends = 0
 
 
@@ -38,130 +49,113 @@ current_exchange: contextvars.ContextVar[Exchange | None] = contextvars.ContextV
 )
 
 
-def shrunk(own: float | None, instant: float) -> float | None:
-    """A library's own limit, made to end by `instant`."""
-    if instant == NEVER:
+def shrunk(own: float | None, left: float) -> float | None:
+    """A library's own limit, made to end within `left` seconds."""
+    if left == math.inf or (own is not None and own < left):
         return own
-    left = instant - clock.now()
-    if own is not None and own < left:
-        return own
-    return _SHORTEST if left < _SHORTEST else min(left, LONGEST)
+    return min(max(left, _SHORTEST), _LONGEST)
 
 
 _success = functools.lru_cache(400)(functools.partial(Outcome, "ok"))
 
 
-class HttpCall(Call):
-    protocol = "http"
-    has_body = True
-
+class HttpSender(Sender):
     def __init__(
-        self,
-        client: HttpClient,
-        method: str,
-        origin: Origin,
-        path_and_query: str,
-        headers: Mapping[str, str],
-        *,
-        read_limited: bool,
-        in_memory: bool,
+        self, client: HttpClient, method: str, origin: Origin, path_and_query: str, headers: Mapping[str, str]
     ) -> None:
-        """`read_limited`: the library has a read limit of its own. `in_memory`: so is the request's body."""
+        self._client = client
+        self._method = method
+        self._headers = headers
         self._path, _, self._query = path_and_query.partition("?")
         self.origin = origin
-        name, route, self.origins, self._attributes, self.safety_fix = client.destination(
-            method, origin, self._path
-        )
         exchange = current_exchange.get()
         if exchange is None or exchange.client is not client:
-            exchange = Exchange(client, method, lambda: self._path)
+            exchange = Exchange(client, method, origin, self._path)
         self._exchange = exchange
         self._earlier_sends = exchange.sends
-        self._scope = scope = current_scope.get()
-        self._limit = min(exchange.limit, clock.now() + (route.policy.timeout or NEVER))
 
-        deadline = self.body_deadline()
-        # With no limit at all, the wait for a response is bounded, but no streamed upload or download is.
-        self._by_default = deadline == NEVER and not (read_limited or route.policy.attempt_timeout)
-        self.default_limit = DEFAULT_TIMEOUT if self._by_default and not in_memory else None
-        if self._by_default and in_memory:
-            deadline = exchange.started + DEFAULT_TIMEOUT
-        super().__init__(name, route, client.telemetry, scope, deadline)
-        self.engine.hedging &= in_memory
-        # The draft makes the key a quoted string.
-        keyed = route.safety == "keyed" and wire.IDEMPOTENCY_KEY not in headers
-        self._key = f'"{uuid.uuid4()}"' if keyed else None
+    def call(
+        self, body: Literal["memory", "rewindable", "once"], read_limit: float | None, *, by_default: bool
+    ) -> Call[Self]:
+        """`read_limit` is the library's own. `by_default`: nobody has said anything about limits."""
+        exchange = self._exchange
+        description = Description(
+            self._client.operation(self._method, self.origin),
+            self._path,
+            default_timeout=DEFAULT_TIMEOUT - (now() - exchange.started) if by_default else None,
+            body=body,
+            not_after=exchange.limit,
+            library_timeout=read_limit,
+            incidental=exchange.own != (self._method, self.origin, self._path),
+            foreign=exchange.sends > 0 and self.origin != exchange.own[1],
+        )
+        return Call(self._client.client, description, self)
 
-    def body_deadline(self) -> float:
-        """Asked again and again, since an inherited deadline lapses when the handler starts its response."""
-        return min(self._limit, self._scope.deadline())
+    def replica_of(self, replica: str | None) -> Origin:
+        return self._client.origins.get(replica or "", self.origin)
 
     def own_headers(self, attempt: Attempt) -> dict[str, str]:
-        """They replace the request's. Its own attempt count must go too, as a proxy may have copied it."""
         self._exchange.sends += 1
-        ours = self.wire_headers(attempt, NEVER if self._by_default else attempt.expires - clock.now())
-        if self._key is not None:
-            ours[wire.IDEMPOTENCY_KEY] = self._key
-        return ours
+        return attempt.headers()
 
-    def drop_unprocessed(self, attempt: Attempt) -> None:
-        del attempt.value.headers[wire.UNPROCESSED]
+    def request_headers(self) -> Mapping[str, str]:
+        return self._headers
 
-    def answered(self, attempt: Attempt, status: int, headers: Any) -> Outcome:
+    def amend(self, answer: Any, give_up: GiveUp) -> Any:
+        """A refusal is true of its own attempt, but an earlier one may have run."""
+        if give_up.may_have_run and not isinstance(answer, Exception):
+            answer.headers.pop(wire.UNPROCESSED, None)
+        return answer
+
+    def outcome(self, attempt: Attempt, status: int, headers: Any) -> Outcome:
         """Both libraries' headers ignore case and join repeated values."""
         if status >= 400:
             stop = wire.says(headers, wire.SHOULD_RETRY, "false")
-            unprocessed = wire.says(headers, wire.UNPROCESSED, "true")
+            unprocessed = wire.proves_unprocessed(headers, self._method, urllib.parse.unquote(self._path))
             return Outcome("status", status, wire.read_retry_after(headers), stop, unprocessed)
         if status >= 300 and (location := headers.get("location", "")):
             # A replica that names itself must not look like another origin, or credentials are dropped.
-            replica = str(self.origins[attempt.replica])
+            replica = str(self.replica_of(attempt.replica))
             if location.startswith(replica) and location[len(replica) :][:1] in ("", "/", "?"):
                 headers["location"] = f"{self.origin}{location[len(replica) :]}"
         return _success(status)
 
-    def result(self) -> Any:
-        try:
-            return super().result()
-        finally:
-            # The response refers to the call. Without this, only the cycle collector would free it.
-            if (last := self.engine.last) is not None and last.error is None:
-                last.value = None
-
-    def describe(self, attempt: Attempt | None) -> dict[str, Any]:
-        attributes = self._attributes[attempt.replica if attempt else 0].copy()
+    def describe(self, replica: str | None, number: int) -> dict[str, Any]:
+        attributes = _attributes(self._method, self.replica_of(replica)).copy()
         attributes["url.full"] += f"{self._path}?{redacted(self._query)}" if self._query else self._path
-        if resends := self._earlier_sends + (attempt.number - 1 if attempt else 0):
+        if resends := self._earlier_sends + number - 1:
             attributes["http.request.resend_count"] = resends
         return attributes
 
-    def body_failed(self, error: BaseException) -> Exception | None:
+    def body_failed(self, attempt: Attempt, error: BaseException) -> Exception | None:
         """End the call. If the deadline is the cause, give the error to raise in this one's place."""
         if not isinstance(error, Exception):
-            self.settle(CANCELLED)
-        elif isinstance(error, DeadlineExceeded) or self.body_deadline() <= clock.now():
+            attempt.finish(Outcome("cancelled"))
+        elif isinstance(error, DeadlineExceeded) or attempt.time_left() <= 0:
             timeout = self.own_error(DeadlineExceeded, "the deadline passed while the body was being read")
-            self.settle(TIMEOUT, timeout)
+            attempt.finish(Failure(Outcome("timeout"), timeout))
             return timeout
         else:
-            self.settle(Outcome("lost"), error)
+            attempt.finish(Failure(Outcome("lost"), error))
         return None
+
+
+@functools.lru_cache(1024)
+def _attributes(method: str, origin: Origin) -> dict[str, Any]:
+    address = {"server.address": origin.host, "server.port": origin.port, "url.full": str(origin)}
+    return method_attributes(method) | address
 
 
 class Body:
     """Ends the call's spans if its response is dropped unread."""
 
-    owner: tuple[HttpCall, Attempt] | None
-
-    def _open_call(self) -> HttpCall | None:
-        """None also for a response that was thrown away for a retry."""
-        owner = self.owner
-        return owner[0] if owner is not None and owner[1] in owner[0].unsettled else None
+    attempt: Attempt | None
 
     def settle(self) -> None:
-        if call := self._open_call():
-            call.settle()
+        attempt, self.attempt = self.attempt, None
+        if attempt is not None:
+            attempt.finish()
 
     def __del__(self) -> None:
-        if self.owner is not None and (call := self._open_call()):
-            from_finalizer(call.settle)
+        if self.attempt is not None:
+            from_finalizer(self.attempt.finish)

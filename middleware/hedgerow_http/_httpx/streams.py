@@ -2,26 +2,24 @@
 
 import contextvars
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
-from hedgerow._base import clock
-from hedgerow._base.errors import DeadlineExceeded
-from hedgerow._calling.engine import Attempt
-from hedgerow._runtime.alarm import within
-from hedgerow_http._client.call import Body, HttpCall, shrunk
+from hedgerow import DeadlineExceeded
+from hedgerow.adapter import Attempt, within
+from hedgerow_http._client.call import Body, HttpSender, shrunk
 
 _WRITE_SIZE = 64 * 1024
 
-# While it is set, the reads and writes that this thread makes on a bound socket end at its instant.
+# While it is set, the reads and writes that this thread makes on a bound socket end when it runs out.
 io_deadline: contextvars.ContextVar[Callable[[], float] | None] = contextvars.ContextVar(
     "hedgerow.io_deadline", default=None
 )
 
 
 def _limit(own: float | None) -> float | None:
-    instant = io_deadline.get()
-    return own if instant is None else shrunk(own, instant())
+    time_left = io_deadline.get()
+    return own if time_left is None else shrunk(own, time_left())
 
 
 def bind(stream: Any) -> None:
@@ -36,7 +34,7 @@ def bind(stream: Any) -> None:
     def bound_write(buffer: bytes, timeout: float | None = None) -> None:
         for start in range(0, len(buffer), _WRITE_SIZE):
             # A socket with room in its buffer takes a write however short the limit is.
-            if (instant := io_deadline.get()) is not None and instant() <= clock.now():
+            if (time_left := io_deadline.get()) is not None and time_left() <= 0:
                 raise DeadlineExceeded
             write(buffer[start : start + _WRITE_SIZE], _limit(timeout))
 
@@ -49,7 +47,7 @@ def bind_new_sockets(extensions: dict[str, Any], attempt: Attempt) -> None:
 
     def trace(event: str, details: Any) -> None:
         nonlocal connecting
-        if attempt.outcome is not None and event.endswith("send_request_headers.started"):
+        if attempt.abandoned and event.endswith("send_request_headers.started"):
             raise RuntimeError("the attempt lost while it waited for a connection")
         connecting = connecting or ".connect_" in event
         if not connecting:  # it is reused, and tracing is not free
@@ -69,31 +67,23 @@ def stream_class(body: type, library_base: type) -> Any:
 
 
 class _Body(Body):
-    def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
-        self.owner = (call, attempt)
-        self._stream = stream
+    def __init__(self, sender: HttpSender, attempt: Attempt, response: Any) -> None:
+        self.attempt = attempt
+        self._sender = sender
+        self._stream = response.stream
 
-    def _call(self) -> HttpCall:
-        if self.owner is None:
+    def _open_attempt(self) -> Attempt:
+        if self.attempt is None:
             raise RuntimeError("the response is closed")
-        return self.owner[0]
-
-    def closed(self) -> None:
-        """httpx keeps a response in a reference cycle, which should not keep the whole call with it."""
-        self.settle()
-        self.owner = None
+        return self.attempt
 
 
 class BlockingBody(_Body):
-    def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
-        super().__init__(call, attempt, stream)
-        bind(attempt.value.extensions.get("network_stream"))
-
     def __iter__(self) -> Iterator[bytes]:
-        call, chunks = self._call(), iter(self._stream)
+        attempt, chunks = self._open_attempt(), iter(self._stream)
         try:
-            while clock.now() < call.body_deadline():
-                token = io_deadline.set(call.body_deadline)
+            while attempt.time_left() > 0:
+                token = io_deadline.set(attempt.time_left)
                 try:
                     chunk = next(chunks, None)
                 finally:
@@ -105,7 +95,7 @@ class BlockingBody(_Body):
         except GeneratorExit:
             raise
         except BaseException as error:
-            timeout = call.body_failed(error)
+            timeout = self._sender.body_failed(attempt, error)
             self.close()
             if timeout is not None:
                 raise timeout from error
@@ -115,19 +105,17 @@ class BlockingBody(_Body):
         try:
             self._stream.close()
         finally:
-            self.closed()
+            self.settle()
 
 
 class AsyncBody(_Body):
-    def __init__(self, call: HttpCall, attempt: Attempt, stream: Any) -> None:
-        super().__init__(call, attempt, stream)
-        self._repair_pool = attempt.handle
+    repair_pool: Callable[[], Awaitable[None]]
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        call, chunks = self._call(), aiter(self._stream)
+        attempt, chunks = self._open_attempt(), aiter(self._stream)
         try:
-            while clock.now() < call.body_deadline():
-                chunk = await within(call.body_deadline, anext(chunks, None))
+            while attempt.time_left() > 0:
+                chunk = await within(attempt.time_left, anext(chunks, None))
                 if chunk is None:
                     return
                 yield chunk
@@ -135,9 +123,9 @@ class AsyncBody(_Body):
         except GeneratorExit:
             raise
         except BaseException as error:
-            timeout = call.body_failed(error)
+            timeout = self._sender.body_failed(attempt, error)
             await self.aclose()
-            await self._repair_pool()
+            await self.repair_pool()
             if timeout is not None:
                 raise timeout from error
             raise
@@ -146,7 +134,7 @@ class AsyncBody(_Body):
         try:
             await self._stream.aclose()
         except BaseException:
-            await self._repair_pool()
+            await self.repair_pool()
             raise
         finally:
-            self.closed()
+            self.settle()

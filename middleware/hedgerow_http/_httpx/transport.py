@@ -2,26 +2,41 @@
 
 import datetime
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Any, Self
 
-from hedgerow._base import clock, wire
-from hedgerow._base.clock import NEVER
-from hedgerow._base.errors import CircuitOpen, DeadlineExceeded, blend
-from hedgerow._base.outcome import LOCAL, Outcome
-from hedgerow._calling import async_driver, thread_driver
-from hedgerow._calling.client import ClientOptions
-from hedgerow._calling.engine import Attempt
-from hedgerow._policy.patterns import Policies
-from hedgerow_http._client.call import Exchange, HttpCall, current_exchange, shrunk
+from hedgerow import CircuitOpen, DeadlineExceeded
+from hedgerow.adapter import (
+    AsyncSender,
+    Attempt,
+    BlockingSender,
+    Call,
+    Client,
+    Failure,
+    Outcome,
+    OwnError,
+    Reply,
+    blend,
+    run,
+    run_async,
+    wire,
+)
+from hedgerow_http._client.call import Exchange, HttpSender, current_exchange, shrunk
 from hedgerow_http._client.client import HttpClient, Origin
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._httpx.internals import reclaim
-from hedgerow_http._httpx.streams import AsyncBody, BlockingBody, bind_new_sockets, io_deadline, stream_class
+from hedgerow_http._httpx.streams import (
+    AsyncBody,
+    BlockingBody,
+    bind,
+    bind_new_sockets,
+    io_deadline,
+    stream_class,
+)
 
 # A connect limit ends this much before the attempt, so that the library can say that nothing was sent.
 _CONNECT_LEAD = 0.005
-_PREVIOUS_ATTEMPTS = wire.PREVIOUS_ATTEMPTS.encode()
 
 
 def _origin(url: Any) -> Origin:
@@ -33,14 +48,12 @@ def _path(url: Any) -> str:
 
 
 def _with_headers(headers: Any, ours: dict[str, str]) -> Any:
-    """A copy. Each of httpx's own methods would search, and decode, all the headers again."""
-    copy, added, replaced = type(headers)(), [], [_PREVIOUS_ATTEMPTS]
-    for name, value in ours.items():
-        raw = name.encode()
-        replaced.append(raw.lower())
-        added.append((raw, replaced[-1], value.encode()))
-    copy._list = [entry for entry in headers._list if entry[1] not in replaced] + added
-    return copy
+    pairs = [
+        (name, value)
+        for name, value in headers.raw
+        if (key := name.decode("latin-1").lower()) not in ours and key not in wire.OF_ONE_ATTEMPT
+    ]
+    return type(headers)([*pairs, *((name.encode(), value.encode()) for name, value in ours.items())])
 
 
 def _files(stream: Any) -> list[Any]:
@@ -61,36 +74,36 @@ class _Limits(dict[str, float | None]):
         own = dict.get(self, name, default)
         if name not in self.names:
             return own
-        end = self.attempt.expires
-        if name in ("pool", "connect"):
-            end -= min(_CONNECT_LEAD, (end - self.attempt.started) / 10)
-        return shrunk(own, end)
+        left = self.attempt.time_left()
+        return shrunk(
+            own,
+            left - min(_CONNECT_LEAD, left / 10) if name in ("pool", "connect") and left < math.inf else left,
+        )
 
     __getitem__ = get
 
 
-class _Call(HttpCall):
+class _Sender(HttpSender):
     # The library's limits that must end with the attempt.
     shrunk_limits: tuple[str, ...] = ("pool", "connect")
 
     def __init__(self, transport: "_Transport", request: Any) -> None:
         self._transport, self._library, self._request = transport, transport.library, request
         self._own_limits = request.extensions.get("timeout") or {}
-        files = [] if isinstance(request.stream, self._library.ByteStream) else _files(request.stream)
         super().__init__(
-            transport.client,
-            request.method,
-            _origin(request.url),
-            _path(request.url),
-            request.headers,
-            read_limited=self._own_limits.get("read") is not None,
-            in_memory=not files,
+            transport.client, request.method, _origin(request.url), _path(request.url), request.headers
         )
+
+    def described(self) -> Call[Self]:
+        stream = self._request.stream
+        files = [] if isinstance(stream, self._library.ByteStream) else _files(stream)
         self._rewind = rewinder(files) if files else None
-        self.engine.replayable = not files or self._rewind is not None
-        if self.default_limit is not None:
-            names = ("connect", "read", "write", "pool")
-            self._own_limits = {name: self._own_limits.get(name) or self.default_limit for name in names}
+        # httpx has limits of its own unless its user has said None, so the default one never applies.
+        return self.call(
+            "memory" if not files else "rewindable" if self._rewind else "once",
+            self._own_limits.get("read"),
+            by_default=False,
+        )
 
     def prepare(self, attempt: Attempt) -> Any:
         original = self._request
@@ -103,91 +116,91 @@ class _Call(HttpCall):
                 request.stream = type(original.stream)(file)  # httpx2 lets a stream be read once only
         request.headers = _with_headers(original.headers, self.own_headers(attempt))
         request.extensions = dict(original.extensions)
-        if attempt.expires < NEVER or self.default_limit is not None:
+        if attempt.time_left() < math.inf:
             request.extensions["timeout"] = limits = _Limits(self._own_limits)
             limits.attempt, limits.names = attempt, self.shrunk_limits
-        replica = self.origins[attempt.replica]
+        replica = self.replica_of(attempt.replica)
         if replica != self.origin:
             request.url = original.url.copy_with(host=replica.host, port=replica.port)
             if request.headers.get("host") == self.origin.netloc:
                 request.headers["host"] = replica.netloc
         return request
 
-    def received(self, attempt: Attempt, request: Any, response: Any, body: type, stream: type) -> Outcome:
-        attempt.value = response
+    def received(self, attempt: Attempt, request: Any, response: Any, body: type, stream: type) -> Reply:
         if isinstance(limits := request.extensions.get("timeout"), _Limits):
             limits.names = ()  # the body has a deadline of its own, which may yet lapse
             del limits.attempt
-        if response.is_closed:  # the transport has read it all
-            self.has_body = False
-        else:
-            response.stream = stream_class(body, stream)(self, attempt, response.stream)
-        return self.answered(attempt, response.status_code, response.headers)
+        if not response.is_closed:  # else the transport has read it all
+            response.stream = stream_class(body, stream)(self, attempt, response)
+        return Reply(
+            self.outcome(attempt, response.status_code, response.headers), response, not response.is_closed
+        )
 
-    def classify(self, attempt: Attempt, error: Exception) -> Outcome:
+    def classify(self, attempt: Attempt, error: Exception) -> Failure:
         library = self._library
-        if type(error) is DeadlineExceeded and attempt.expires <= clock.now():  # from a bound socket
-            return self.timed_out(attempt)
+        if type(error) is DeadlineExceeded and attempt.time_left() <= 0:  # from a bound socket
+            return self.timed_out(attempt, "no response came in time")
         unsent = isinstance(error, library.ConnectError | library.ConnectTimeout | library.PoolTimeout)
         if isinstance(error, library.TimeoutException):
-            if attempt.nearly_expired(clock.now()):
+            if attempt.nearly_expired():
                 message = "no connection was made in time" if unsent else "no response came in time"
-                attempt.error = blend(type(error), DeadlineExceeded)(message, request=self._request)
-                attempt.error.__cause__ = error
-            return Outcome("timeout", unsent=unsent)
+                cause, error = error, blend(type(error), DeadlineExceeded)(message, request=self._request)
+                error.__cause__ = cause
+            return Failure(Outcome("timeout", unsent=unsent), error)
         if isinstance(error, library.NetworkError | library.RemoteProtocolError | library.ProxyError):
-            return Outcome("lost", unsent=unsent or isinstance(error, library.ProxyError))
-        return LOCAL
+            return Failure(Outcome("lost", unsent=unsent or isinstance(error, library.ProxyError)), error)
+        return Failure(Outcome("local"), error)
 
-    def own_error(self, kind: type[DeadlineExceeded] | type[CircuitOpen], message: str) -> Exception:
+    def own_error(self, kind: OwnError, message: str) -> Exception:
         theirs = self._library.ConnectError if kind is CircuitOpen else self._library.ReadTimeout
         error: Exception = blend(theirs, kind)(message, request=self._request)
         return error
 
-    def status_error(self, attempt: Attempt) -> Exception:
-        response = attempt.value
-        response.request = self._request
-        message = f"the server answered {response.status_code}"
-        error: Exception = self._library.HTTPStatusError(message, request=self._request, response=response)
+    def status_error(self, answer: Any) -> Exception:
+        answer.request = self._request
+        message = f"the server answered {answer.status_code}"
+        error: Exception = self._library.HTTPStatusError(message, request=self._request, response=answer)
         return error
 
 
-class _BlockingCall(_Call, thread_driver.BlockingCall):
+class _BlockingSender(_Sender, BlockingSender):
     shrunk_limits = ("pool", "connect", "read", "write")
 
-    def send(self, attempt: Attempt) -> Outcome:
+    def send(self, attempt: Attempt) -> Reply:
         request = self.prepare(attempt)
-        if attempt.expires < NEVER:
+        if attempt.time_left() < math.inf:
             bind_new_sockets(request.extensions, attempt)
-        token = io_deadline.set(lambda: attempt.expires)
+        token = io_deadline.set(attempt.time_left)
         try:
             response = self._transport.find(request.url).handle_request(request)
         finally:
             io_deadline.reset(token)
+        bind(response.extensions.get("network_stream"))
         return self.received(attempt, request, response, BlockingBody, self._library.SyncByteStream)
 
-    def discard(self, attempt: Attempt) -> None:
-        if attempt.value is not None:
-            attempt.value.close()
+    def discard(self, answer: Any) -> None:
+        answer.close()
 
 
-class _AsyncCall(_Call, async_driver.AsyncCall):
+class _AsyncSender(_Sender, AsyncSender):
     """It is cancelled when it expires. A read timeout would break an HTTP/2 connection for all its users."""
 
-    async def send(self, attempt: Attempt) -> Outcome:
+    async def send(self, attempt: Attempt) -> Reply:
         request = self.prepare(attempt)
         transport = self._transport.find(request.url)
-        attempt.handle = functools.partial(reclaim, transport, request.extensions)
+        repair_pool = functools.partial(reclaim, transport, request.extensions)
         try:
             response = await transport.handle_async_request(request)
         except BaseException:
-            await attempt.handle()
+            await repair_pool()
             raise
-        return self.received(attempt, request, response, AsyncBody, self._library.AsyncByteStream)
+        reply = self.received(attempt, request, response, AsyncBody, self._library.AsyncByteStream)
+        if reply.streaming:
+            response.stream.repair_pool = repair_pool
+        return reply
 
-    async def discard(self, attempt: Attempt) -> None:
-        if attempt.value is not None:
-            await attempt.value.aclose()
+    async def discard(self, answer: Any) -> None:
+        await answer.aclose()
 
 
 class _Transport:
@@ -199,10 +212,10 @@ class _Transport:
         self.find = find
 
     def handle_request(self, request: Any) -> Any:
-        return self._checked(thread_driver.run(_BlockingCall(self, request)))
+        return self._checked(run(_BlockingSender(self, request).described()))
 
     async def handle_async_request(self, request: Any) -> Any:
-        return self._checked(await async_driver.run(_AsyncCall(self, request)))
+        return self._checked(await run_async(_AsyncSender(self, request).described()))
 
     def _checked(self, response: Any) -> Any:
         if not isinstance(response, self.library.Response):
@@ -214,27 +227,21 @@ class _Transport:
         return response
 
 
-def intercept(
-    library: Any,
-    client: Any,
-    policy: Policies,
-    replicas: Sequence[str] | None,
-    **options: Unpack[ClientOptions],
-) -> None:
+def intercept(library: Any, client: Any, core: Client, replicas: Sequence[str] | None) -> None:
     blocking = isinstance(client, library.Client)
     base = _origin(client.base_url) if client.base_url.host else None
-    ours = HttpClient(policy, replicas, base, blocking=blocking, **options)
+    ours = HttpClient(core, replicas, base)
     transport, send = _Transport(library, ours, client._transport_for_url), client.send
 
     def send_blocking(request: Any, **kwargs: Any) -> Any:
-        token = current_exchange.set(Exchange(ours, request.method, lambda: _path(request.url)))
+        token = current_exchange.set(Exchange(ours, request.method, _origin(request.url), _path(request.url)))
         try:
             return send(request, **kwargs)
         finally:
             current_exchange.reset(token)
 
     async def send_async(request: Any, **kwargs: Any) -> Any:
-        token = current_exchange.set(Exchange(ours, request.method, lambda: _path(request.url)))
+        token = current_exchange.set(Exchange(ours, request.method, _origin(request.url), _path(request.url)))
         try:
             return await send(request, **kwargs)
         finally:

@@ -2,18 +2,16 @@
 
 import contextvars
 import functools
+import math
 import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hedgerow._base import clock
-from hedgerow._base.clock import LONGEST, NEVER
-from hedgerow._base.errors import DeadlineExceeded
-from hedgerow._calling.engine import Attempt
-from hedgerow._runtime import timers
-from hedgerow_http._client.call import Body, HttpCall, shrunk
+from hedgerow import DeadlineExceeded
+from hedgerow.adapter import Attempt, Timer, call_later, from_finalizer
+from hedgerow_http._client.call import Body, HttpSender, shrunk
 
 # A connection that is still being made has no socket to shut yet.
 _SEVER_AGAIN = 0.02
@@ -22,23 +20,23 @@ _current: contextvars.ContextVar["Tether | None"] = contextvars.ContextVar("hedg
 
 
 class Tether:
-    """Shuts a connection down at `instant()`, unless it has been let go, perhaps to another request."""
+    """Shuts a connection down once `time_left()` runs out, unless it has been let go."""
 
-    def __init__(self, instant: Callable[[], float], shutdown: Callable[[], None] | None = None) -> None:
-        self.instant = instant
+    def __init__(self, time_left: Callable[[], float], shutdown: Callable[[], None] | None = None) -> None:
+        self.time_left = time_left
         self.shutdown = shutdown
         self.cut = False
         self._lock = threading.Lock()
         self._held = True
-        self._timer: timers.Timer | None = None
+        self._timer: Timer | None = None
         self._check()
 
     def _check(self) -> None:
-        seconds = self.instant() - clock.now()
+        seconds = self.time_left()
         if seconds <= 0:
             self.sever()
-        elif seconds < NEVER and self._held:
-            self._timer = timers.call_later(min(seconds, LONGEST), self._check)
+        elif seconds < math.inf and self._held:
+            self._timer = call_later(seconds, self._check)
 
     def sever(self) -> None:
         with self._lock:
@@ -50,7 +48,7 @@ class Tether:
                     raise OSError
                 self.shutdown()
             except (OSError, RuntimeError, ValueError, ReferenceError):
-                self._timer = timers.call_later(_SEVER_AGAIN, self.sever)
+                self._timer = call_later(_SEVER_AGAIN, self.sever)
 
     def let_go(self) -> None:
         with self._lock:
@@ -78,7 +76,7 @@ def _tethered_connection(get: Callable[..., Any], timeout: float | None = None) 
     tether = _current.get()
     if tether is None:
         return get(timeout=timeout)
-    connection = get(timeout=shrunk(timeout, tether.instant()))  # a blocking pool would wait forever
+    connection = get(timeout=shrunk(timeout, tether.time_left()))  # a blocking pool would wait forever
     if tether.cut:  # it lost while it waited
         connection.close()
         raise DeadlineExceeded
@@ -104,12 +102,12 @@ def watch_pools(adapter: Any) -> bool:
 class WatchedBody(Body):
     """Nothing here holds the response, so one that is dropped closes its socket as it always did."""
 
-    def __init__(self, call: HttpCall, attempt: Attempt, raw: Any) -> None:
-        self._call = call
-        self.owner = (call, attempt)
+    def __init__(self, sender: HttpSender, attempt: Attempt, raw: Any) -> None:
+        self._sender = sender
+        self.attempt = self._attempt = attempt
         self._reading = False
         weak = weakref.proxy(raw)
-        self._tether = Tether(call.body_deadline, lambda: weak.shutdown())
+        self._tether = Tether(attempt.time_left, lambda: weak.shutdown())
         raw.__class__ = _watched(raw.__class__)
         raw.hedgerow_body = self
 
@@ -122,7 +120,9 @@ class WatchedBody(Body):
             if self._tether.cut:  # a body with no stated length seems to end where it is cut
                 raise DeadlineExceeded
         except BaseException as error:
-            timeout = self._call.body_failed(DeadlineExceeded() if self._tether.cut else error)
+            timeout = self._sender.body_failed(
+                self._attempt, DeadlineExceeded() if self._tether.cut else error
+            )
             raw.close()
             raw.release_conn()
             self.finish()
@@ -146,8 +146,8 @@ class WatchedBody(Body):
         self.settle()
 
     def __del__(self) -> None:
-        if self._open_call():
-            timers.from_finalizer(self._tether.let_go)
+        if self.attempt is not None:
+            from_finalizer(self._tether.let_go)
         super().__del__()
 
 

@@ -1,21 +1,31 @@
 """The adapter for `requests.Session`."""
 
+import math
 import urllib.parse
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Any, Self
 
 import requests
 import urllib3
 
-from hedgerow._base import clock, wire
-from hedgerow._base.clock import NEVER
-from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded, blend
-from hedgerow._base.outcome import LOCAL, Outcome, mark, marked
-from hedgerow._calling import thread_driver
-from hedgerow._calling.client import ClientOptions
-from hedgerow._calling.engine import Attempt
-from hedgerow._policy.patterns import Policies
-from hedgerow_http._client.call import Exchange, HttpCall, current_exchange, shrunk
+from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
+from hedgerow.adapter import (
+    DEFAULT_TIMEOUT,
+    Attempt,
+    BlockingSender,
+    Call,
+    Client,
+    Failure,
+    Outcome,
+    OwnError,
+    Reply,
+    blend,
+    mark,
+    marked,
+    run,
+    wire,
+)
+from hedgerow_http._client.call import Exchange, HttpSender, current_exchange, shrunk
 from hedgerow_http._client.client import HttpClient, Origin
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._requests.internals import Tether, WatchedBody, watch_pools
@@ -40,52 +50,59 @@ def _never_connected(error: Exception) -> bool:
     return isinstance(cause, urllib3.exceptions.ConnectTimeoutError)
 
 
-class _Call(HttpCall, thread_driver.BlockingCall):
+class _Sender(HttpSender, BlockingSender):
     def __init__(self, adapter: "_Adapter", request: Any, options: dict[str, Any]) -> None:
         self._adapter, self._request, self._options = adapter, request, options
         self._url = url = urllib.parse.urlsplit(request.url)
         timeout = options.get("timeout")
         self._own_limits = timeout if isinstance(timeout, tuple) else (timeout, timeout)
-        files = [] if isinstance(request.body, bytes | str | bytearray | None) else [request.body]
-        super().__init__(
-            adapter.client,
-            request.method,
-            Origin.of(url.scheme, url.hostname, url.port),
-            request.path_url,
-            request.headers,
-            read_limited=self._own_limits[-1] is not None,
-            in_memory=not files,
-        )
+        self._tethers: dict[int, Tether] = {}
+        origin = Origin.of(url.scheme, url.hostname, url.port)
+        super().__init__(adapter.client, request.method, origin, request.path_url, request.headers)
+
+    def described(self) -> Call[Self]:
+        body, read = self._request.body, self._own_limits[-1]
+        files = [] if isinstance(body, bytes | str | bytearray | None) else [body]
         self._rewind = rewinder(files)
-        self.engine.replayable = self._rewind is not None
+        call = self.call(
+            "memory" if not files else "rewindable" if self._rewind else "once",
+            read if isinstance(read, int | float) else None,
+            by_default=read is None and not files,
+        )
+        # With no limit at all, each step of a streamed upload is bounded, but not its length.
+        unlimited = call.time_left() == math.inf and not (call.policy.timeout or call.policy.attempt_timeout)
+        self.default_limit = DEFAULT_TIMEOUT if unlimited and read is None else None
+        return call
 
     def _timeout(self, attempt: Attempt, tethered: bool) -> Any:
         connect, read = self._own_limits
         if isinstance(connect, urllib3.Timeout):
             timeout = connect.clone()
             timeout.total = shrunk(
-                timeout.total if isinstance(timeout.total, int | float) else None, attempt.expires
+                timeout.total if isinstance(timeout.total, int | float) else None, attempt.time_left()
             )
             return timeout
         connect, read = (self.default_limit if own is None else own for own in (connect, read))
         # The socket would keep a shrunk read limit for the body, so the tether ends that wait instead.
-        return shrunk(connect, attempt.expires), read if tethered else shrunk(read, attempt.expires)
+        return shrunk(connect, attempt.time_left()), read if tethered else shrunk(read, attempt.time_left())
 
-    def send(self, attempt: Attempt) -> Outcome:
+    def send(self, attempt: Attempt) -> Reply:
         if attempt.number > 1 and self._rewind is not None:
             self._rewind()
         request = self._request.copy()
-        request.headers.pop(wire.PREVIOUS_ATTEMPTS, None)
+        for name in wire.OF_ONE_ATTEMPT:
+            request.headers.pop(name, None)
         request.headers.update(self.own_headers(attempt))
-        replica = self.origins[attempt.replica]
+        replica = self.replica_of(attempt.replica)
         if replica != self.origin:
             request.url = self._url._replace(netloc=replica.netloc).geturl()
         adapter = self._adapter.find(request.url)
         _refuse_own_retries(adapter)
-        timeout = self._timeout(attempt, attempt.expires < NEVER and watch_pools(adapter))
-        attempt.handle = tether = Tether(lambda: attempt.expires)
+        timeout = self._timeout(attempt, attempt.time_left() < math.inf and watch_pools(adapter))
+        self._tethers[attempt.number] = tether = Tether(attempt.time_left)
+        attempt.on_cancel(tether.sever)
         with tether:
-            response = attempt.value = adapter.send(request, **{**self._options, "timeout": timeout})
+            response = adapter.send(request, **{**self._options, "timeout": timeout})
         if tether.cut:  # headers that were cut short can look whole
             response.close()
             raise requests.ReadTimeout
@@ -93,43 +110,42 @@ class _Call(HttpCall, thread_driver.BlockingCall):
         if response.url == request.url:
             response.url = self._request.url
         response.request, response.connection = self._request, self._adapter
-        if isinstance(response.raw, urllib3.HTTPResponse) and not response._content_consumed:
+        if streaming := isinstance(response.raw, urllib3.HTTPResponse) and not response._content_consumed:
+            attempt.responded()
             WatchedBody(self, attempt, response.raw)
-        else:
-            self.has_body = False
-        return self.answered(attempt, response.status_code, response.headers)
+        del self._tethers[attempt.number]
+        return Reply(self.outcome(attempt, response.status_code, response.headers), response, streaming)
 
-    def interrupt(self, attempt: Attempt) -> None:
-        if attempt.handle is not None:
-            attempt.handle.sever()
+    def discard(self, answer: Any) -> None:
+        if answer.raw is not None:
+            answer.close()
 
-    def discard(self, attempt: Attempt) -> None:
-        if attempt.value is not None and attempt.value.raw is not None:
-            attempt.value.close()
-
-    def classify(self, attempt: Attempt, error: Exception) -> Outcome:
+    def classify(self, attempt: Attempt, error: Exception) -> Failure:
         pool_full = isinstance(error, urllib3.exceptions.EmptyPoolError)
         unsent = pool_full or _never_connected(error)
-        cut = attempt.handle is not None and attempt.handle.cut
+        cut = (tether := self._tethers.pop(attempt.number, None)) is not None and tether.cut
         # A write that times out is reported as a lost connection.
-        late = isinstance(error, requests.ConnectionError) and attempt.expires <= clock.now()
+        late = isinstance(error, requests.ConnectionError) and attempt.time_left() <= 0
         if cut or pool_full or late or isinstance(error, requests.Timeout):
-            if attempt.nearly_expired(clock.now()):
+            if attempt.nearly_expired():
                 theirs = requests.ConnectTimeout if unsent else requests.ReadTimeout
-                attempt.error = blend(theirs, DeadlineExceeded)(
-                    "no response came in time", request=self._request
+                cause, error = (
+                    error,
+                    blend(theirs, DeadlineExceeded)("no response came in time", request=self._request),
                 )
-                attempt.error.__cause__ = error
-            return Outcome("timeout", unsent=unsent)
-        return Outcome("lost", unsent=unsent) if isinstance(error, requests.ConnectionError) else LOCAL
+                error.__cause__ = cause
+            return Failure(Outcome("timeout", unsent=unsent), error)
+        return Failure(
+            Outcome("lost" if isinstance(error, requests.ConnectionError) else "local", unsent=unsent), error
+        )
 
-    def own_error(self, kind: type[DeadlineExceeded] | type[CircuitOpen], message: str) -> Exception:
+    def own_error(self, kind: OwnError, message: str) -> Exception:
         theirs = requests.ConnectionError if kind is CircuitOpen else requests.ReadTimeout
         error: Exception = blend(theirs, kind)(message, request=self._request)
         return error
 
-    def status_error(self, attempt: Attempt) -> Exception:
-        return requests.HTTPError(f"the server answered {attempt.value.status_code}", response=attempt.value)
+    def status_error(self, answer: Any) -> Exception:
+        return requests.HTTPError(f"the server answered {answer.status_code}", response=answer)
 
 
 class _Adapter:
@@ -144,7 +160,7 @@ class _Adapter:
         return getattr(self._chosen, name)
 
     def send(self, request: Any, **options: Any) -> requests.Response:
-        response = thread_driver.run(_Call(self, request, options))
+        response = run(_Sender(self, request, options).described())
         if not isinstance(response, requests.Response):
             raise TypeError(f"Policy.fallback must return a requests.Response, not {response!r}")
         if response.request is None:  # a fallback's
@@ -152,12 +168,10 @@ class _Adapter:
         return response
 
 
-def intercept(
-    session: Any, policy: Policies, replicas: Sequence[str] | None, **options: Unpack[ClientOptions]
-) -> None:
+def intercept(session: Any, core: Client, replicas: Sequence[str] | None) -> None:
     for adapter in session.adapters.values():
         _refuse_own_retries(adapter)
-    ours = HttpClient(policy, replicas, None, blocking=True, **options)
+    ours = HttpClient(core, replicas, None)
     find, send = session.get_adapter, session.send
 
     def send_once(request: Any, **kwargs: Any) -> Any:
@@ -165,7 +179,9 @@ def intercept(
         # A redirect comes back through here.
         if not isinstance(request, requests.PreparedRequest) or (exchange and exchange.client is ours):
             return send(request, **kwargs)
-        token = current_exchange.set(Exchange(ours, request.method or "", lambda: request.path_url))
+        url = urllib.parse.urlsplit(str(request.url))
+        origin = Origin.of(url.scheme, url.hostname, url.port)
+        token = current_exchange.set(Exchange(ours, request.method or "", origin, request.path_url))
         try:
             return send(request, **kwargs)
         except requests.RequestException as error:

@@ -1,15 +1,22 @@
 """Hedgerow's own format: a table for each pattern, whose keys are the settings' names."""
 
 import dataclasses
+import math
 import re
 from typing import Any
 
 from hedgerow._base.errors import ConfigError
 from hedgerow._policy.files.messages import expected, suggestion
 from hedgerow._policy.patterns import check_pattern
-from hedgerow._policy.settings import Breaker, Budget, Hedge, Policy, Retry
+from hedgerow._policy.settings import Breaker, Budget, Hedge, Policy, RateLimit, Retry
 
-_PARTS: dict[str, Any] = {"retry": Retry, "hedge": Hedge, "budget": Budget, "breaker": Breaker}
+_PARTS: dict[str, Any] = {
+    "retry": Retry,
+    "hedge": Hedge,
+    "budget": Budget,
+    "breaker": Breaker,
+    "rate_limit": RateLimit,
+}
 _TIMES = {
     *("timeout", "attempt_timeout", "initial_backoff", "max_backoff", "max_wait"),
     *("delay", "window", "cooldown"),
@@ -62,6 +69,10 @@ def _value(name: str, value: object, key: str) -> object:
         if not isinstance(value, dict):
             raise expected(key, "true, false or a table of settings", value)
         return _settings(_PARTS[name], value, f"{key}.")
+    if (name, value) == ("attempt_timeout", "auto"):
+        return value
+    if name == "attempts" and value == math.inf and ".retry" in key.replace(" ", "."):  # TOML has no null
+        return None
     if name in _TIMES and isinstance(value, str):
         if not (parts := _DURATION.fullmatch(value)):
             raise expected(key, 'seconds, such as 0.25, or a time in ms, s, m or h, such as "250ms"', value)

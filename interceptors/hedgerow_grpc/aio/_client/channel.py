@@ -2,17 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import grpc
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
 
-from hedgerow._policy.patterns import Policies
+from hedgerow.adapter import Client, Policies
 from hedgerow_grpc._client.call import OPTIONS, Endpoint
-from hedgerow_grpc._client.methods import GrpcClient, GrpcOptions, as_replicas
-from hedgerow_grpc._client.replicas import Replicas
+from hedgerow_grpc._client.methods import REPLAY_LIMIT, GrpcClient, as_replicas
+from hedgerow_grpc._client.replicas import ChannelSet
 from hedgerow_grpc.aio._client import rpc
 from hedgerow_grpc.aio._client.progress import StreamProgress, UnaryProgress
-from hedgerow_grpc.aio._client.senders import StreamCall, UnaryCall
+from hedgerow_grpc.aio._client.senders import AsyncStreamSender, UnarySender
 
 _State = grpc.ChannelConnectivity
 _BEST_FIRST = (_State.READY, _State.CONNECTING, _State.IDLE, _State.TRANSIENT_FAILURE, _State.SHUTDOWN)
@@ -27,11 +29,11 @@ def start(
     metadata: Any,
     options: dict[str, Any],
 ) -> Any:
-    stream = _STREAMS.get((endpoint.request_streaming, endpoint.response_streaming))
+    stream = _STREAMS.get((endpoint.operation.request_streaming, endpoint.operation.response_streaming))
     if stream is None:
-        call = UnaryCall(endpoint, request, timeout, metadata, options)
+        call = UnarySender.call(endpoint, request, timeout, metadata, options)
         return rpc.UnaryUnary(UnaryProgress(call, live))
-    return stream(StreamProgress(StreamCall(endpoint, request, timeout, metadata, options), live))
+    return stream(StreamProgress(AsyncStreamSender.call(endpoint, request, timeout, metadata, options), live))
 
 
 class _MultiCallable:
@@ -86,7 +88,7 @@ async def _first(waits: Iterable[Awaitable[None]]) -> None:
             task.cancel()
 
 
-class _Channel(Replicas, grpc.aio.Channel):
+class _Channel(ChannelSet, grpc.aio.Channel):
     """Its connectivity is that of its best replica."""
 
     multi_callables = (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)
@@ -128,8 +130,27 @@ class _Channel(Replicas, grpc.aio.Channel):
 def intercept_channel(
     channel: grpc.aio.Channel | Sequence[grpc.aio.Channel],
     policy: Policies = None,
-    **options: Unpack[GrpcOptions],
+    *,
+    target: str | None = None,
+    replay_limit: int = REPLAY_LIMIT,
+    call_spans: bool = True,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
 ) -> grpc.aio.Channel:
     """As `hedgerow_grpc.intercept_channel`, for `grpc.aio`."""
     replicas = as_replicas(channel, grpc.aio.Channel)
-    return _Channel(GrpcClient(policy, replicas, blocking=False, **options), replicas)
+    return _Channel(
+        GrpcClient(
+            Client(
+                policy,
+                blocking=False,
+                target=target,
+                call_spans=call_spans,
+                tracer_provider=tracer_provider,
+                meter_provider=meter_provider,
+            ),
+            replicas,
+            replay_limit,
+        ),
+        replicas,
+    )

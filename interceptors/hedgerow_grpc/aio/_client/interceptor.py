@@ -1,12 +1,14 @@
 """Hedgerow as the stock interceptors of an asyncio channel."""
 
-from typing import Any, Unpack
+from typing import Any
 
 import grpc
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
 
-from hedgerow._policy.patterns import Policies
+from hedgerow.adapter import Client, Policies
 from hedgerow_grpc._client.call import Endpoint
-from hedgerow_grpc._client.methods import GrpcClient, GrpcOptions, Ours
+from hedgerow_grpc._client.methods import REPLAY_LIMIT, GrpcClient, Ours
 from hedgerow_grpc.aio._client.channel import start
 
 
@@ -21,7 +23,7 @@ class _Interceptor(Ours):
         def send(request: Any, **attempt: Any) -> Any:
             return continuation(grpc.aio.ClientCallDetails(details.method, **attempt), request)
 
-        endpoint = Endpoint(self._client, details.method, [send], streaming[0], streaming[1])
+        endpoint = Endpoint(self._client, self._client.operation(details.method, *streaming), [send])
         options = {"credentials": details.credentials, "wait_for_ready": details.wait_for_ready}
         return start(endpoint, self._live, request, details.timeout, details.metadata, options)
 
@@ -51,8 +53,25 @@ class _StreamStream(_Interceptor, grpc.aio.StreamStreamClientInterceptor):
 
 
 def client_interceptors(
-    policy: Policies = None, **options: Unpack[GrpcOptions]
+    policy: Policies = None,
+    *,
+    target: str | None = None,
+    replay_limit: int = REPLAY_LIMIT,
+    call_spans: bool = True,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
 ) -> list[grpc.aio.ClientInterceptor]:
     """For a channel's `interceptors=`. There are four, as grpcio registers an object for one shape only."""
-    client = GrpcClient(policy, (), blocking=False, **options)
+    client = GrpcClient(
+        Client(
+            policy,
+            blocking=False,
+            target=target,
+            call_spans=call_spans,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+        ),
+        (),
+        replay_limit,
+    )
     return [_UnaryUnary(client), _UnaryStream(client), _StreamUnary(client), _StreamStream(client)]

@@ -5,17 +5,16 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import logging
 from collections.abc import AsyncIterable
 from typing import Any
 
 import grpc
 
-from hedgerow._calling import async_driver
-from hedgerow._telemetry.log import logger
-from hedgerow._telemetry.providers import type_name
-from hedgerow_grpc._client.call import snapshot
+from hedgerow.adapter import Call, run_async
+from hedgerow_grpc._client.call import snapshot, winner
 from hedgerow_grpc._client.replay import HEADERS
-from hedgerow_grpc.aio._client.senders import AsyncGrpcCall, StreamCall, status_of
+from hedgerow_grpc.aio._client.senders import AsyncGrpcSender, AsyncStreamSender, status_of
 
 _FINISHED = "RPC already finished."
 _HALF_CLOSED = 'RPC is half closed after calling "done_writing".'
@@ -29,7 +28,7 @@ class Progress(abc.ABC):
     error: Exception | None = None  # kept, as a caller may ask only for the code
     cancelling = False
 
-    def __init__(self, call: AsyncGrpcCall, live: set["Progress"]) -> None:
+    def __init__(self, call: Call[AsyncGrpcSender], live: set["Progress"]) -> None:
         self.call = call
         self._live = live
         live.add(self)
@@ -71,13 +70,17 @@ class Progress(abc.ABC):
         await self.ended()
         call = self.call
         if self.cancelled():
-            return call.status_as(None, grpc.StatusCode.CANCELLED, "Locally cancelled by application!", None)
+            return call.sender.status_as(
+                None, grpc.StatusCode.CANCELLED, "Locally cancelled by application!", None
+            )
         if isinstance(self.error, grpc.aio.AioRpcError):
             return self.error
         if self.error is not None:
-            return call.status_as(None, grpc.StatusCode.INTERNAL, repr(self.error), None)
-        rpc = call.winner()
-        return call.status_as(None, grpc.StatusCode.OK, "", None) if rpc is None else await status_of(rpc)
+            return call.sender.status_as(None, grpc.StatusCode.INTERNAL, repr(self.error), None)
+        rpc = winner(call)
+        return (
+            call.sender.status_as(None, grpc.StatusCode.OK, "", None) if rpc is None else await status_of(rpc)
+        )
 
 
 class UnaryProgress(Progress):
@@ -87,10 +90,10 @@ class UnaryProgress(Progress):
     _ended_cancelled: bool | None = None
     _watched = False
 
-    def __init__(self, call: AsyncGrpcCall, live: set[Progress]) -> None:
+    def __init__(self, call: Call[AsyncGrpcSender], live: set[Progress]) -> None:
         Progress.__init__(self, call, live)
-        if call.engine.route.attempts > 1:
-            call.request = snapshot(call.request)
+        if call.may_repeat:
+            call.sender.request = snapshot(call.sender.request)
         self._loop = asyncio.get_event_loop()
         self._context = contextvars.copy_context()
         self._start: asyncio.Handle | None = self._loop.call_soon(self._spawn, context=self._context)
@@ -126,7 +129,7 @@ class UnaryProgress(Progress):
 
     async def _run(self) -> None:
         try:
-            self.value = await async_driver.run(self.call)
+            self.value = await run_async(self.call)
         except Exception as error:
             self.error = error
         except BaseException:
@@ -158,27 +161,27 @@ def _resolve(end: asyncio.Future[None], cancelled: bool) -> None:
 
 
 class StreamProgress(Progress):
-    call: StreamCall
+    call: Call[AsyncStreamSender]
 
-    def __init__(self, call: StreamCall, live: set[Progress]) -> None:
-        call.prepare()
+    def __init__(self, call: Call[AsyncStreamSender], live: set[Progress]) -> None:
         super().__init__(call, live)
         self.end = asyncio.get_event_loop().create_task(self._run())
         self.answered = False  # no other attempt will follow
         self._pump: asyncio.Task[None] | None = None
-        if call.replay is not None and call.request is not None:
+        if call.sender.replay is not None and call.sender.request is not None:
             # A task of its own, so that cancelling an attempt does not throw into the caller's generator.
-            self._pump = self.end.get_loop().create_task(self._write_all(call.request))
+            self._pump = self.end.get_loop().create_task(self._write_all(call.sender.request))
         self.end.add_done_callback(self._close)
 
     async def _run(self) -> None:
         call = self.call
         try:
-            self.value = await async_driver.run(call)
+            self.value = await run_async(call)
             self.answered = True
-            call.notify()
-            if (rpc := call.winner()) is not None:
-                self.error = call.end_stream(await self._outcome(rpc))
+            call.sender.accepted()
+            call.sender.notify()
+            if (rpc := winner(call)) is not None:
+                self.error = call.sender.end_stream(call.winner, await self._outcome(rpc))
         except Exception as error:
             self.error = error
 
@@ -187,7 +190,7 @@ class StreamProgress(Progress):
 
     async def _outcome(self, rpc: Any) -> Exception | None:
         try:
-            if self.call.responses is None and self.value is HEADERS:
+            if self.call.sender.responses is None and self.value is HEADERS:
                 with contextlib.suppress(grpc.aio.AioRpcError):
                     self.value = await rpc
             if await rpc.code() is grpc.StatusCode.OK:
@@ -195,24 +198,24 @@ class StreamProgress(Progress):
             if rpc.cancelled() and await rpc.details() == "Locally cancelled by application!":
                 raise asyncio.CancelledError  # its channel was closed
         except asyncio.CancelledError:
-            if lost := self.call.lost_status(rpc):
+            if lost := self.call.sender.lost_status(rpc):
                 return lost
             raise
-        return await self.call.unmasked(rpc)
+        return await self.call.sender.unmasked(rpc)
 
     def _close(self, task: object) -> None:
         call = self.call
-        if (rpc := call.winner()) is not None and self.cancelled():
+        if (rpc := winner(call)) is not None and self.cancelled():
             rpc.cancel()
-        call.end_stream(None, cancelled=True)
+        call.sender.end_stream(call.winner, None, cancelled=True)
         if self._pump is not None:
             self._pump.cancel()
-        call.closed = True
-        call.retire()
+        call.sender.closed = True
+        call.sender.retire()
         self._live.discard(self)
 
     async def write(self, message: Any) -> None:
-        call, replay = self.call, self.call.replay
+        call, replay = self.call, self.call.sender.replay
         assert replay is not None
         if self.end.done() or self.cancelling:
             raise asyncio.InvalidStateError(_FINISHED)
@@ -222,22 +225,22 @@ class StreamProgress(Progress):
             raise TypeError("a request cannot be None")
         replay.add(message)
         count = replay.count
-        call.notify()
+        call.sender.notify()
         try:
-            await call.until(lambda: call.written >= count)
+            await call.sender.until(lambda: call.sender.written >= count)
         except asyncio.CancelledError:
             self.cancel()
             raise
-        if call.written < count:
+        if call.sender.written < count:
             self.raise_for_status()
             raise asyncio.InvalidStateError(_FINISHED)
 
     async def done_writing(self) -> None:
         call = self.call
-        assert call.replay is not None
-        call.replay.complete = True
-        call.notify()
-        await call.until(lambda: call.half_closed)
+        assert call.sender.replay is not None
+        call.sender.replay.complete = True
+        call.sender.notify()
+        await call.sender.until(lambda: call.sender.half_closed)
 
     async def _write_all(self, source: Any) -> None:
         try:
@@ -253,4 +256,8 @@ class StreamProgress(Progress):
             raise
         except Exception as error:
             if self.cancel():  # as grpcio does
-                logger.warning("%s: the request iterator raised %s", self.call.name, type_name(error))
+                logging.getLogger("hedgerow").warning(
+                    "%s: the request iterator raised %s",
+                    self.call.description.operation.name,
+                    type(error).__name__,
+                )

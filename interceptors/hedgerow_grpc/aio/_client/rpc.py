@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from hedgerow_grpc._client.call import time_remaining, winner
 from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG
 from hedgerow_grpc.aio._client.progress import StreamProgress
 
@@ -27,7 +28,7 @@ class _Rpc:
         return bool(self._progress.cancelling or self._progress.end.done())
 
     def time_remaining(self) -> Any:
-        return self._progress.call.time_remaining()
+        return time_remaining(self._progress.call)
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         self._progress.end.add_done_callback(lambda task: callback(self))
@@ -62,28 +63,30 @@ class _Stream(_Rpc):
 
     async def initial_metadata(self) -> Any:
         progress, call = self._progress, self._progress.call
-        while not (progress.answered or call.closed):
-            await call.until(lambda: progress.answered or (call.headed and call.headed.outcome is None))
-            headed = call.headed
+        while not (progress.answered or call.sender.closed):
+            await call.sender.until(lambda: progress.answered or call.sender.headed)
+            headed = call.sender.headed
             try:
                 async with asyncio.timeout(STATUS_LAG):
-                    await call.until(lambda: progress.answered)
+                    await call.sender.until(lambda: progress.answered)
             except TimeoutError:
                 # A server may send empty headers and then wait for the caller, who is waiting here.
-                if headed is not None and headed.outcome is None:
+                if headed is not None and headed is call.sender.headed:
                     return grpc.aio.Metadata()
-        rpc = call.winner()
+        rpc = winner(call)
         return await (super().initial_metadata() if rpc is None else rpc.initial_metadata())
 
     async def wait_for_connection(self) -> None:
         call, tried = self._progress.call, 0
-        attempts = call.engine.attempts
-        while not call.closed:
-            await call.until(lambda tried=tried: len(attempts) > tried and attempts[-1].handle)  # type: ignore[misc]
-            tried = len(attempts)
-            if not call.closed:
+        rpcs = call.sender.rpcs
+        while not call.sender.closed:
+            await call.sender.until(lambda tried=tried: len(rpcs) > tried)  # type: ignore[misc]
+            tried = len(rpcs)
+            if not call.sender.closed:
                 # In a task, because an attempt that is cancelled cancels whoever waits for it.
-                connecting = asyncio.gather(attempts[-1].handle.wait_for_connection(), return_exceptions=True)
+                connecting = asyncio.gather(
+                    [*rpcs.values()][-1].wait_for_connection(), return_exceptions=True
+                )
                 if (await asyncio.shield(connecting))[0] is None:
                     return
         self._progress.raise_for_status()
@@ -91,13 +94,13 @@ class _Stream(_Rpc):
 
 class _Writer(_Stream):
     def _check_style(self) -> None:
-        if self._progress.call.request is not None:
+        if self._progress.call.sender.request is not None:
             raise grpc.aio.UsageError(_MIXED_STYLES)
 
     @property
     def _done_writing_flag(self) -> bool:
         """grpcio's wrapper of an intercepted call reads this."""
-        replay = self._progress.call.replay
+        replay = self._progress.call.sender.replay
         return replay is not None and replay.complete
 
     async def write(self, request: Any) -> None:
@@ -123,13 +126,13 @@ class _Reader(_Stream):
         progress, call = self._progress, self._progress.call
         try:
             if not progress.answered:
-                await call.until(lambda: progress.answered)
-            if progress.answered and not progress.cancelled() and call.responses is not None:
+                await call.sender.until(lambda: progress.answered)
+            if progress.answered and not progress.cancelled() and call.sender.responses is not None:
                 message, progress.value = progress.value, HEADERS
                 if message is HEADERS:
                     message = END
                     with contextlib.suppress(grpc.aio.AioRpcError):  # the task reports it
-                        message = await anext(call.responses, END)
+                        message = await anext(call.sender.responses, END)
                 if message is not END:
                     return message
             await progress.ended()

@@ -3,16 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
-from hedgerow._base.errors import blend
-from hedgerow._base.outcome import Outcome
-from hedgerow._calling.async_driver import AsyncCall
-from hedgerow._calling.engine import Attempt
-from hedgerow_grpc._client.call import GrpcCall, Stamped
-from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamingCall
+from hedgerow.adapter import AsyncSender, Attempt, Call, Reply, blend
+from hedgerow_grpc._client.call import GrpcSender, Stamped
+from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamSender
 from hedgerow_grpc._status import SUCCESS
 
 _MASKED = "Internal error from Core"
@@ -23,7 +20,7 @@ class _Metadata(grpc.aio.Metadata, Stamped):
         super().__init__(*pairs)
 
 
-class AsyncGrpcCall(GrpcCall, AsyncCall):
+class AsyncGrpcSender(GrpcSender, AsyncSender):
     stamp = _Metadata
 
     def status_as(
@@ -37,16 +34,15 @@ class AsyncGrpcCall(GrpcCall, AsyncCall):
         return error
 
 
-class UnaryCall(AsyncGrpcCall):
-    async def send(self, attempt: Attempt) -> Outcome:
-        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, self.request)
-        attempt.handle = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
+class UnarySender(AsyncGrpcSender):
+    async def send(self, attempt: Attempt) -> Reply:
+        rpc = self.invoke(self.callable_for(attempt), attempt, self.request)
+        self.rpcs[attempt.number] = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
         try:
-            attempt.value = await rpc
+            return Reply(SUCCESS, await rpc)
         except BaseException:
             rpc.cancel()
             raise
-        return SUCCESS
 
 
 async def status_of(rpc: Any) -> grpc.aio.AioRpcError:
@@ -59,11 +55,10 @@ async def status_of(rpc: Any) -> grpc.aio.AioRpcError:
     )
 
 
-class StreamCall(StreamingCall, AsyncGrpcCall):
-    def prepare(self) -> None:
-        super().prepare()
+class AsyncStreamSender(StreamSender, AsyncGrpcSender):
+    def prepare(self, call: Call[Self]) -> None:
+        super().prepare(call)
         self.responses: AsyncIterator[Any] | None = None
-        self.headed: Attempt | None = None  # the latest attempt that got empty headers
         self.written = 0  # messages that some attempt has sent
         self.half_closed = False  # by some attempt
         self.closed = False
@@ -90,23 +85,23 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
         self.half_closed |= replay.cursor is cursor
         self.notify()
 
-    async def send(self, attempt: Attempt) -> Outcome:
-        replay = self.replay
-        request = self._messages(replay, replay.begin()) if replay else self.request
-        rpc = self.invoke(self.endpoint.callables[attempt.replica], attempt, request)
-        attempt.handle = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
+    async def send(self, attempt: Attempt) -> Reply:
+        replay, self.attempts[attempt.number] = self.replay, attempt
+        request = self._messages(replay, replay.begin(attempt)) if replay else self.request
+        rpc = self.invoke(self.callable_for(attempt), attempt, request)
+        self.rpcs[attempt.number] = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
         self.notify()
         try:
             if replay is not None:
                 rpc.add_done_callback(lambda _: self._keep_first_status(rpc))
-            if self.endpoint.response_streaming:
+            if self.endpoint.operation.response_streaming:
                 self.responses = aiter(rpc)
             if await rpc.initial_metadata():
-                attempt.value = HEADERS
+                value = HEADERS
             else:
                 self.headed = attempt
                 self.notify()
-                attempt.value = await (rpc if self.responses is None else anext(self.responses, END))
+                value = await (rpc if self.responses is None else anext(self.responses, END))
         except grpc.aio.AioRpcError as error:
             if error.details() == _MASKED:
                 raise await self.unmasked(rpc) from None
@@ -116,7 +111,7 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
                 raise lost from None
             rpc.cancel()
             raise
-        return SUCCESS
+        return Reply(SUCCESS, value, streaming=True)
 
     def lost_status(self, rpc: Any) -> Exception | None:
         """When closing the request stream meets an ended call, grpcio cancels it, though nobody asked."""
@@ -146,10 +141,6 @@ class StreamCall(StreamingCall, AsyncGrpcCall):
             await asyncio.sleep(0.002)
         return await status_of(rpc)
 
-    def retire(self) -> None:
-        super().retire()
+    def retire(self, attempt: Attempt | None = None) -> None:
+        super().retire(attempt)
         self.notify()
-
-    async def discard(self, attempt: Attempt) -> None:
-        if attempt.handle is not None:
-            attempt.handle.cancel()

@@ -1,0 +1,144 @@
+"""One call's waits in the lines of its target. Part of the engine: no I/O or clock of its own.
+
+Each way of lining up gives None if the call is now waiting, or else the reason why it gives up.
+"""
+
+from collections.abc import Callable, Hashable
+
+from hedgerow._base import chance
+from hedgerow._base.clock import NEVER, kept_back
+from hedgerow._base.outcome import StopReason
+from hedgerow._calling.history import AttemptState
+from hedgerow._calling.route import Route
+from hedgerow._policy import backoff
+from hedgerow._policy.settings import Retry
+from hedgerow._targets.line import CONNECTION, OUTAGE, RATE_LIMIT, Cause, Ticket
+
+# How often the one call at the head of the line looks for a replica that is ready: at first, and at least.
+_FIRST_LOOK, _LOOK_AGAIN = 0.005, 0.05
+
+
+class Turn:
+    """Holds at most one ticket. `holds_a_request`: a server's request waits along with this call."""
+
+    def __init__(
+        self, route: Route, wake: Callable[[], None], tenant: Callable[[], Hashable], holds_a_request: bool
+    ) -> None:
+        self._route = route
+        self._retry = route.retry or Retry()
+        self._lines = route.target.lines
+        self._wake = wake
+        self._tenant = tenant
+        self._brief = holds_a_request and route.policy.rate_limit is None
+        self._ticket: Ticket | None = None
+        self._patience = NEVER  # the seconds that it may wait in all
+        self._waited = self._since = 0.0
+        self.repeating = False  # its ticket is for a retry
+        self.keeps_time = False  # it waits for an instant, and not for the calls ahead
+
+    @property
+    def cause(self) -> Cause | None:
+        return None if self._ticket is None else self._ticket.line.cause
+
+    @property
+    def waiting(self) -> bool:
+        return self._ticket is not None and self._ticket.state in ("waiting", "released")
+
+    @property
+    def throttled(self) -> bool:
+        return self._ticket is not None and (self._ticket.interval > 0 or self._ticket.line.window < NEVER)
+
+    def for_attempt(self, deadline: float, now: float) -> StopReason | None:
+        """With a `RateLimit`, an attempt that no refusal put in the line waits there too."""
+        ticket = self._join(RATE_LIMIT, now)
+        return "line_full" if ticket is None else self._wait(ticket, now, deadline, now)
+
+    def hold_line(self, attempt: AttemptState, hint: float | None, deadline: float, now: float) -> None:
+        """Tell the line of a rate limit, whether or not this call goes on to wait."""
+        if (ticket := self._join(RATE_LIMIT, now)) is not None:
+            longest = self._retry.max_wait
+            wait = backoff.rate_limit_backoff(self._retry, ticket.failed_rounds + 1) if hint is None else hint
+            wait = backoff.above(min(wait, longest), min(deadline - now, longest), chance.draw())
+            self._lines.refused(ticket, now + wait, attempt.server_time(now), now)
+
+    def after_rate_limit(
+        self, hint: float | None, own_wait: float, retries: int, deadline: float, now: float
+    ) -> StopReason | None:
+        """This follows `hold_line`. `retries` is how many more attempts the call would have had alone."""
+        if (ticket := self._ticket) is None:
+            return "line_full"
+        if not self.repeating:
+            ticket.rounds, ticket.joined_in, self.repeating = retries, ticket.line.round, True
+            if self._brief and not self._route.patient:
+                self._patience = self._waited + backoff.rate_limit_waits(self._retry, hint, retries)
+        if ticket.exhausted:
+            return "attempts"
+        if reason := self._wait(ticket, now + own_wait, deadline, now):
+            return reason
+        budget = self._route.budget
+        if (
+            budget is not None
+            and budget.adaptive
+            and not self._lines.pay(ticket, lambda: budget.withdraw(now))
+        ):
+            return "budget"
+        return None
+
+    def after_outage(
+        self, attempt: AttemptState, own_wait: float, deadline: float, now: float
+    ) -> StopReason | None:
+        """A patient call that the budget cannot pay for waits behind one probe."""
+        if (ticket := self._join(OUTAGE, now)) is None:
+            return "line_full"
+        hold = backoff.probe_backoff(self._retry, ticket.failed_rounds + 1, chance.draw())
+        self._lines.refused(ticket, now + hold, attempt.server_time(now), now)
+        self.repeating = True
+        return self._wait(ticket, now + own_wait, deadline, now)
+
+    def for_connection(self, deadline: float, now: float) -> StopReason | None:
+        if (ticket := self._join(CONNECTION, now)) is None:
+            return "line_full"
+        self._lines.refused(
+            ticket, now + min(_FIRST_LOOK * (ticket.failed_rounds + 1), _LOOK_AGAIN), 0.0, now
+        )
+        return self._wait(ticket, now, deadline, now)
+
+    def poll(self, now: float) -> float | StopReason | None:
+        """None if its turn has come. Else when to ask again, or why it never will."""
+        ticket = self._ticket
+        assert ticket is not None
+        if ticket.exhausted:
+            return "attempts"
+        if ticket.too_late or now >= ticket.useless_from:
+            return "deadline"
+        if (again := self._lines.poll(ticket, now)) is None:
+            self._waited += now - self._since
+            return None
+        self.keeps_time = again < NEVER
+        return min(again, ticket.useless_from)
+
+    def leave(self, now: float, *, served: bool = False) -> None:
+        ticket, self._ticket, self.repeating = self._ticket, None, False
+        if ticket is not None:
+            self._lines.leave(ticket, now, served=served)
+
+    def _join(self, cause: Cause, now: float) -> Ticket | None:
+        if self.cause is not cause:
+            self.leave(now)
+            key: Hashable = self._route.discovery if cause is CONNECTION else None
+            interval, settings = 0.0, self._route.policy.rate_limit
+            if cause is RATE_LIMIT:
+                key, interval = self._tenant(), 1 / settings.rate if settings and settings.rate else 0.0
+            self._ticket = self._lines.join(cause, key, self._wake, interval, now)
+        return self._ticket
+
+    def _wait(self, ticket: Ticket, not_before: float, deadline: float, now: float) -> StopReason | None:
+        patience = min(self._patience, self._retry.max_wait if deadline == NEVER else NEVER)
+        # A moment early, so that the last real answer arrives before anything is cancelled.
+        ticket.useless_from = min(deadline - kept_back(deadline - now), now + patience - self._waited)
+        self._since, self.keeps_time, line = now, False, ticket.line
+        paced = max(line.paced_until, now) + len(line.waiting) * ticket.interval
+        if max(not_before, line.held_until, paced) >= ticket.useless_from:
+            return "deadline"
+        self._lines.enqueue(ticket, not_before)
+        return None
