@@ -79,7 +79,7 @@ async def test_only_the_listed_codes_are_retried(client, witness):
 async def test_backoff_is_capped_and_then_jittered(
     client, witness, monkeypatch, chance, share, multiplier, ceilings
 ):
-    monkeypatch.setattr("random.random", lambda: chance)
+    monkeypatch.setattr("hedgerow._base.chance.draw", lambda: chance)
     witness.script(then=DOWN)
     policy = retrying(maxAttempts=5, initialBackoff="40s", maxBackoff="100s", backoffMultiplier=multiplier)
     with testing.virtual_clock() as clock:
@@ -88,7 +88,7 @@ async def test_backoff_is_capped_and_then_jittered(
 
 
 async def test_pushback_is_exact_and_restarts_the_backoff(client, witness, monkeypatch):
-    monkeypatch.setattr("random.random", lambda: 0.5)
+    monkeypatch.setattr("hedgerow._base.chance.draw", lambda: 0.5)
     witness.script(DOWN, DOWN, Step("unavailable", wait=500), DOWN)
     policy = retrying(maxAttempts=5, initialBackoff="10s", maxBackoff="100s")
     with testing.virtual_clock() as clock:
