@@ -1,4 +1,4 @@
-"""What a server still answers in time at three times its capacity, bare and with `Shedding()`.
+"""What a server still answers in time at three and ten times its capacity, bare and with `Shedding()`.
 
 Each run starts a new server in another process, so the limiter starts cold. Arrivals are open loop and
 Poisson. Every request states a 500 ms deadline, is abandoned then, and is not retried. Capacity is measured
@@ -194,34 +194,37 @@ def percentiles(latencies):
     return " / ".join(f"{cuts[percent - 1] * 1000:.0f}" for percent in (50, 90, 99))
 
 
-async def measure(case, seconds):
+async def measure(case, loads, seconds):
     async with started(case, shedding=False) as ask:
         capacity = await capacity_of(ask)
-        _, bare = await offer(ask, 3 * capacity, seconds)
-    async with started(case, shedding=True) as ask:
-        overloaded, good = await offer(ask, 3 * capacity, seconds)
     async with started(case, shedding=True) as ask:
         calm, _ = await offer(ask, capacity / 2, seconds / 2)
-    print(
-        f"| {CASES[case]} | {capacity:.0f} | {bare / capacity:.0%} | {good / capacity:.0%} "
-        f"| {percentiles(overloaded['ok'])} | {percentiles(overloaded['shed'])} "
-        f"| {len(calm['shed'])} of {sum(map(len, calm.values()))} |",
-        flush=True,
-    )
+    for load in loads:
+        async with started(case, shedding=False) as ask:
+            _, bare = await offer(ask, load * capacity, seconds)
+        async with started(case, shedding=True) as ask:
+            overloaded, good = await offer(ask, load * capacity, seconds)
+        print(
+            f"| {CASES[case]} | {capacity:.0f} | {load:g}x | {bare / capacity:.0%} | {good / capacity:.0%} "
+            f"| {percentiles(overloaded['ok'])} | {percentiles(overloaded['shed'])} "
+            f"| {len(calm['shed'])} of {sum(map(len, calm.values()))} |",
+            flush=True,
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", choices=CASES, action="append", help="run only this; may be repeated")
     parser.add_argument("--seconds", type=float, default=10, help="the length of each overload (default 10)")
+    parser.add_argument("--load", type=float, action="append", help="times capacity (default 3 and 10)")
     arguments = parser.parse_args()
     print(
-        "| Server | Capacity (/s) | In time at 3x, bare | In time at 3x, shedding "
+        "| Server | Capacity (/s) | Load | In time, bare | In time, shedding "
         "| Answer p50 / p90 / p99 (ms) "
-        "| Refusal p50 / p90 / p99 (ms) | Shed at 0.5x |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| Refusal p50 / p90 / p99 (ms) | Shed at 0.5x |\n|---|--:|--:|--:|--:|--:|--:|--:|"
     )
     for case in arguments.case or CASES:
-        asyncio.run(measure(case, arguments.seconds))
+        asyncio.run(measure(case, arguments.load or (3, 10), arguments.seconds))
 
 
 if __name__ == "__main__":

@@ -1,140 +1,229 @@
-"""Servers in virtual time, each running out in its own way, behind the real limiter."""
+"""Servers in virtual time, each running out in its own way, behind the real limiter or middleware."""
 
+import asyncio
 import collections
+import contextlib
 import dataclasses
-import functools
 import heapq
 import itertools
 import math
 import random
-import types
-from concurrent.futures import Future
+import selectors
+from unittest import mock
 
 from hedgerow import Shedding
-from hedgerow._serving.shedding.backlogs import LoopQueue
+from hedgerow._base import clock
 from hedgerow._serving.shedding.limiter import Limiter
+from hedgerow_http import HedgerowMiddleware
+
+ADAPTIVE = Shedding()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Visit:
     sent: float
     work: float
-    route: str
-    deadline: float
-    repeat: bool
-    limited: bool  # it needs one of the server's workers
+    route: str = "/"
+    timeout: float = math.inf
+    repeat: bool = False
+    limited: bool = True  # it needs one of the server's workers
+    healthy: bool = True
+    then: object = None  # in a closed loop, a function from the time of the answer to the caller's next visit
     end: str | None = None
+    began: float = math.inf  # when it got a worker
     ended: float = math.inf
+
+    def finish(self, now, end=None):
+        """Gives the caller's next visit, if any."""
+        self.end, self.ended = end or ("ok" if now < self.sent + self.timeout else "late"), now
+        return self.then and self.then(now)
 
 
 def traffic(rate, start, stop, work, *, route="/", timeout=math.inf, repeats=0, limited=True, seed=0):
-    """Poisson arrivals. `work` is seconds, or a function of a random generator and the time."""
-    chance, now, visits = random.Random(f"{seed}{route}{start}"), start, []
+    """Poisson arrivals. `work` and `route` may be functions of a random generator and the time."""
+    chance, now, visits = random.Random(f"{seed}{rate}{start}{'' if callable(route) else route}"), start, []
     while (now := now + chance.expovariate(rate)) < stop:
         seconds = work(chance, now) if callable(work) else work * chance.uniform(0.9, 1.1)
-        visits.append(Visit(now, seconds, route, now + timeout, chance.random() < repeats, limited))
+        path = route(chance, now) if callable(route) else route
+        visits.append(Visit(now, seconds, path, timeout, chance.random() < repeats, limited))
     return visits
 
 
-def burst(count, at, work, route="/"):
-    return [Visit(at + i * 1e-5, work, route, math.inf, False, True) for i in range(count)]
+def burst(count, at, work, timeout=math.inf):
+    return [Visit(at + i * 1e-5, work, timeout=timeout) for i in range(count)]
 
 
 def count(visits, end, start=0, stop=math.inf):
     return sum(visit.end == end and start <= visit.sent < stop for visit in visits)
 
 
-def goodput(visits, start, stop, within=0.5):
-    good = (v for v in visits if v.end == "ok" and v.ended - v.sent <= within and start <= v.ended < stop)
-    return sum(1 for _ in good) / (stop - start)
+def goodput(visits, start, stop):
+    return sum(visit.end == "ok" and start <= visit.ended < stop for visit in visits) / (stop - start)
 
 
-def _finish(visit, now, end=None):
-    visit.end, visit.ended = end or ("ok" if now < visit.deadline else "late"), now
+def serve_with_workers(visits, workers, *, threads=False, cancels=True, stated=True, shedding=ADAPTIVE):
+    """A fast model. The workers are a semaphore in async handlers, or with `threads` the pool before them.
 
-
-def serve_with_workers(visits, workers, *, threads=False, settings=None):
-    """The workers are a semaphore inside async handlers, or with `threads` the pool in front of them."""
-    limiter, order = Limiter(settings or Shedding()), itertools.count()
+    Without `cancels`, work that has begun runs to its end. Without `stated`, the deadline is known only once
+    the handler starts, as with a stock gRPC client. With no `shedding`, this is the bare server.
+    """
+    limiter, order, served = Limiter(shedding or Shedding(max_concurrent=10**9)), itertools.count(), []
     events = [(visit.sent, next(order), visit, None) for visit in visits]
     heapq.heapify(events)
     waiting, working = collections.deque(), set()
 
-    def end_at(instant, visit, permit):
+    def at(instant, visit, permit):
         heapq.heappush(events, (instant, next(order), visit, permit))
+
+    def finish(visit, end=None):
+        if following := visit.finish(now, end):
+            at(following.sent, following, None)
+
+    def due(visit):
+        return visit.sent + visit.timeout
 
     while events:
         now, _, visit, permit = heapq.heappop(events)
         if permit is None:
-            permit = limiter.admit(now, visit.route, repeat=visit.repeat, pooled=threads)
-            if permit is None:
-                _finish(visit, now, "shed")
+            served.append(visit)
+            deadline = due(visit) if stated else math.inf
+            route = f"GET {visit.route}"
+            permit = limiter.admit(now, route, repeat=visit.repeat, pooled=threads, deadline=deadline)
+            if permit is None or not (threads or permit.start(now, due(visit))):
+                finish(visit, "shed")
                 continue
-            if not threads:
-                permit.start(now)
-                end_at(visit.deadline, visit, permit)
-            if visit.limited:
+            if cancels and not threads:
+                at(due(visit), visit, permit)
+            if visit.limited or threads:
                 waiting.append((visit, permit))
             else:
-                end_at(now + visit.work, visit, permit)
+                at(now + visit.work, visit, permit)
         elif visit.end is None:
-            _finish(visit, now)
+            finish(visit)
             permit.release(now, timed_out=visit.end == "late")
             working.discard(id(visit))
         while waiting and len(working) < workers:
             visit, permit = waiting.popleft()
-            if visit.deadline > now:
-                if threads and not permit.start(now):
-                    _finish(visit, now, "shed")
-                    continue
+            if visit.end is not None:
+                continue
+            if due(visit) <= now:  # a thread pool drops it unseen, as grpcio does
+                finish(visit)
+                permit.release(now, timed_out=True)
+            elif threads and not permit.start(now, due(visit)):
+                finish(visit, "shed")
+            else:
+                visit.began = now
                 working.add(id(visit))
-                end_at(now + visit.work, visit, permit)
-            elif threads:
-                _finish(visit, now)  # dropped unseen, as grpcio does
+                at(now + visit.work, visit, permit)
+    return served
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Time passes only when the loop would sleep, or when someone adds to `now`."""
+
+    def __init__(self):
+        loop = self
+
+        class Selector(selectors.SelectSelector):
+            def select(self, timeout=None):
+                assert timeout is not None, "the simulation hangs"
+                loop.now += max(timeout, 1e-7)
+                return []
+
+        self.now = 0.0
+        super().__init__(Selector())
+
+    def time(self):
+        return self.now
+
+    def run(self, main):
+        with contextlib.closing(self), mock.patch.object(clock, "now", self.time):
+            self.run_until_complete(main)
+
+
+async def _ask(middleware, visit, method="GET"):
+    loop, messages, status = asyncio.get_running_loop(), [{"type": "http.request"}], None
+
+    async def receive():
+        return messages.pop() if messages else await loop.create_future()
+
+    async def send(message):
+        nonlocal status
+        status = message.get("status", status)
+
+    headers = [(b"x-previous-attempts", b"1")] if visit.repeat else []
+    if visit.timeout < math.inf:
+        headers.append((b"x-request-timeout-ms", b"%d" % round(visit.timeout * 1000)))
+    scope = {"type": "http", "method": method, "path": visit.route, "headers": headers, "visit": visit}
+    await middleware(scope, receive, send)
+    return visit.finish(loop.time(), {200: None, 503: "shed", 504: "late"}[status])
+
+
+async def _answer(send, status=200):
+    await send({"type": "http.response.start", "status": status, "headers": []})
+    await send({"type": "http.response.body"})
+
+
+def serve_through_middleware(visits, workers, *, cancels=True):
+    """As `serve_with_workers`, but for real. Without `cancels` the requests are writes."""
+    loop, served = VirtualLoop(), []
+    pool = asyncio.Semaphore(min(workers, 10**9))
+
+    async def app(scope, receive, send):
+        visit = scope["visit"]
+        async with pool if visit.limited else contextlib.nullcontext():
+            if in_time := loop.now < visit.sent + visit.timeout:
+                visit.began = loop.now if visit.limited else math.inf
+                await asyncio.sleep(visit.work)
+        await _answer(send, 200 if in_time else 504)
+
+    middleware = HedgerowMiddleware(app, shedding=Shedding())
+
+    async def caller(visit):
+        served.append(visit)
+        while visit := await _ask(middleware, visit, "GET" if cancels else "POST"):
+            await asyncio.sleep(visit.sent - loop.now)
+            served.append(visit)
+
+    async def main():
+        async with asyncio.TaskGroup() as tasks:
+            for visit in sorted(visits, key=lambda visit: visit.sent):
+                await asyncio.sleep(visit.sent - loop.now)
+                tasks.create_task(caller(visit))
+
+    loop.run(main())
+    return served
+
+
+def serve_on_loop(visits, *, one_by_one, overhead=0.0001, background=0.0):
+    """Work is CPU time. A turn takes in every waiting request or, like grpc.aio, one in two turns."""
+    loop, pending = VirtualLoop(), collections.deque(sorted(visits, key=lambda visit: visit.sent))
+
+    async def app(scope, receive, send):
+        loop.now += scope["visit"].work
+        await _answer(send)
+
+    middleware = HedgerowMiddleware(app, shedding=Shedding())
+
+    async def serve(visit):
+        loop.now += overhead
+        await _ask(middleware, visit, "POST")
+
+    async def other_work():
+        while background and pending:
+            loop.now += background
+            await asyncio.sleep(0)
+
+    async def main():
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(other_work())
+            while pending:
+                await asyncio.sleep(pending[0].sent - loop.now)
+                while pending and pending[0].sent <= loop.now:
+                    tasks.create_task(serve(pending.popleft()))
+                    if one_by_one:
+                        await asyncio.sleep(0)
+                        break
+
+    loop.run(main())
     return visits
-
-
-def serve_on_loop(visits, *, one_by_one, overhead=0.0002, background=0.0):
-    """Work is CPU time. A turn takes up every waiting request, or like grpc.aio one in two turns."""
-    now, ready, pending = 0.0, [], collections.deque(sorted(visits, key=lambda visit: visit.sent))
-    timers = {}
-
-    def call_later(seconds, call, context):
-        timers[call] = now + seconds
-        return types.SimpleNamespace(cancel=lambda: timers.pop(call))
-
-    loop = types.SimpleNamespace(
-        call_soon=lambda call, context: ready.append(call), call_later=call_later, create_future=Future
-    )
-    queue = LoopQueue(loop, lambda: now)
-
-    def run(visit, admitted):
-        nonlocal now
-        now += visit.work if admitted and now < visit.deadline else 0
-        _finish(visit, now, None if admitted else "shed")
-
-    def arrive(visit):
-        nonlocal now
-        now += overhead
-        verdict = queue.arrive(visit.repeat)
-        if verdict is None:
-            run(visit, True)
-        else:
-            verdict.add_done_callback(lambda _: ready.append(lambda: run(visit, verdict.result())))
-
-    for turn in itertools.count():
-        if not (pending or ready or timers):
-            return visits
-        if not ready:
-            now = max(now, min([pending[0].sent if pending else math.inf, *timers.values()]))
-        now += 1e-5 + background
-        calls, ready[:] = ready[:], []
-        while pending and pending[0].sent <= now and not (one_by_one and turn % 2):
-            calls.append(functools.partial(arrive, pending.popleft()))
-            if one_by_one:
-                break
-        for call in calls:
-            call()
-        for call in [call for call, due in timers.items() if due <= now]:
-            del timers[call]
-            call()

@@ -3,21 +3,31 @@
 import functools
 import math
 import os
+import string
 
 import pytest
 
 from hedgerow import Shedding
 from hedgerow._serving.request import Server
-from hedgerow._serving.shedding.lanes import KEPT_ROUTES
 from hedgerow._serving.shedding.limiter import Limiter
-from tests.serving.shedding.simulated import burst, count, goodput, serve_on_loop, serve_with_workers, traffic
+from hedgerow._serving.shedding.paths import KEPT_PATHS
+from tests.serving.shedding.simulated import (
+    burst,
+    count,
+    goodput,
+    serve_on_loop,
+    serve_through_middleware,
+    serve_with_workers,
+    traffic,
+)
 
 # Each server, and the work of a request that gives it that capacity.
 SERVERS = {
     "semaphore": (functools.partial(serve_with_workers, workers=10), 0.05),
     "threads": (functools.partial(serve_with_workers, workers=10, threads=True), 0.05),
-    "asgi-loop": (functools.partial(serve_on_loop, one_by_one=False, overhead=0.0001), 0.0049),
-    "grpc-loop": (functools.partial(serve_on_loop, one_by_one=True, overhead=0.0001), 0.0049),
+    "threads-stock": (functools.partial(serve_with_workers, workers=10, threads=True, stated=False), 0.05),
+    "asgi-loop": (functools.partial(serve_on_loop, one_by_one=False), 0.0049),
+    "grpc-loop": (functools.partial(serve_on_loop, one_by_one=True), 0.0049),
 }
 every_server = pytest.mark.parametrize(("serve", "work"), SERVERS.values(), ids=SERVERS)
 unlimited = functools.partial(serve_with_workers, workers=math.inf)
@@ -27,56 +37,70 @@ def exponential(mean):
     return lambda chance, now: chance.expovariate(1 / mean)
 
 
+def uniform(low, high):
+    return lambda chance, now: chance.uniform(low, high)
+
+
 def changing(before, at, after):
     return lambda chance, now: (before if now < at else after) * chance.uniform(0.9, 1.1)
 
 
+def named(parent):
+    return lambda chance, now: parent + "".join(chance.choices(string.ascii_lowercase, k=8))
+
+
 @every_server
-@pytest.mark.parametrize("rate", [250, 600])
-@pytest.mark.parametrize("varied", [False, True])
+@pytest.mark.parametrize(("rate", "varied"), [(250, True), (600, False)])
 def test_a_cold_server_under_overload_answers_in_time(serve, work, rate, varied):
-    visits = serve(traffic(rate, 0, 10, exponential(work) if varied else work, timeout=0.5))
-    assert goodput(visits, 0, 10) >= 170
+    visits = serve(traffic(rate, 0, 8, exponential(work) if varied else work, timeout=0.5))
+    assert goodput(visits, 0, 8) >= 160 and goodput(visits, 4, 8) >= 175
 
 
-def test_without_a_limit_that_binds_the_same_server_collapses():
-    visits = traffic(600, 0, 5, 0.05, timeout=0.5)
-    assert goodput(serve_with_workers(visits, 10, settings=Shedding(max_concurrent=10_000)), 1, 5) < 20
+def test_without_shedding_the_same_server_collapses():
+    assert goodput(serve_with_workers(traffic(600, 0, 5, 0.05, timeout=0.5), 10, shedding=None), 1, 5) < 20
+
+
+@pytest.mark.parametrize("kind", ["semaphore", "threads", "asgi-loop"])
+def test_callers_who_state_no_deadline_are_taken_to_have_30_seconds(kind):
+    serve, work = SERVERS[kind]
+    visits = serve(traffic(12, 0, 250, 50 * work))
+    assert min(visit.ended for visit in visits if visit.end == "shed") > 30
+    late = [visit for visit in visits if visit.end == "ok" and 150 < visit.sent < 220]
+    assert len(late) > 0.85 * 4 * 70 and max(visit.ended - visit.sent for visit in late) < 20
 
 
 @every_server
-def test_callers_need_no_deadline(serve, work):
-    assert goodput(serve(traffic(600, 0, 12, work)), 7, 12) >= 170
-
-
-@every_server
-def test_it_stops_with_the_overload_and_later_lets_a_burst_through(serve, work):
-    calm = traffic(100, 0, 3, work) + traffic(100, 8, 16, work) + burst(100, 14, work)
-    visits = serve(calm + traffic(600, 3, 8, work, timeout=0.5))
-    assert count(visits, "shed", 3, 8) > 1000 and count(visits, "shed", 8.5) == 0
+def test_it_stops_with_the_overload_and_later_lets_a_slow_burst_through(serve, work):
+    calm = traffic(100, 0, 9, work, timeout=0.5) + burst(70, 10, work, timeout=0.5)
+    visits = serve(calm + traffic(600, 1, 4, work, timeout=0.5))
+    assert count(visits, "shed", 1, 4) > 800 and count(visits, "shed", 4.5) == 0
 
 
 @every_server
 @pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1)])
 def test_it_follows_a_lasting_change_of_latency_under_overload(serve, work, before, after):
-    visits = serve(traffic(600, 0, 15, changing(work * before, 5, work * after), timeout=0.5))
-    assert goodput(visits, 10, 15) >= 170 / after
+    visits = serve(traffic(400, 0, 9, changing(work * before, 3, work * after), timeout=0.5))
+    assert goodput(visits, 6, 9) >= 170 / after
 
 
 @every_server
 def test_repeats_are_refused_first(serve, work):
-    visits = serve(traffic(600, 0, 8, work, timeout=0.5, repeats=0.5))
+    visits = serve(traffic(600, 0, 5, work, timeout=0.5, repeats=0.5))
     repeats, firsts = ([visit for visit in visits if visit.repeat is kind] for kind in (True, False))
-    assert count(repeats, "ok", 3) < 0.2 * count(firsts, "ok", 3)
+    assert count(repeats, "ok", 2) < 0.2 * count(firsts, "ok", 2)
 
 
 @every_server
-@pytest.mark.parametrize("seed", range(3))
-def test_half_capacity_and_short_bursts_shed_nothing(serve, work, seed):
-    visits = traffic(100, 0, 30, exponential(work), repeats=0.1, seed=seed)
-    # Each brings half a second's worth of work.
-    visits += burst(100, 10, work) + traffic(500, 20, 20.2, work, seed=seed)
-    assert count(serve(visits), "shed") == 0
+def test_a_queue_that_loses_no_deadline_sheds_nothing(serve, work):
+    visits = traffic(100, 0, 15, exponential(work), timeout=5, repeats=0.1) + burst(700, 2, work, timeout=5)
+    assert count(serve(visits), "ok") == len(visits)
+
+
+@every_server
+def test_a_patient_caller_is_served_while_others_are_refused(serve, work):
+    patient = traffic(20, 0, 4, work, timeout=10)
+    visits = serve(patient + traffic(600, 0, 4, work, timeout=0.5))
+    assert count(visits, "shed") > 1000 and count(patient, "ok") == len(patient)
 
 
 @pytest.mark.parametrize("threads", [False, True])
@@ -86,110 +110,120 @@ def test_a_few_slow_workers_at_half_capacity_shed_nothing(threads):
 
 @pytest.mark.parametrize("one_by_one", [False, True])
 def test_a_pause_of_the_loop_sheds_nothing(one_by_one):
-    visits = traffic(100, 0, 10, 0.005) + burst(1, 5, 0.7)
-    assert count(serve_on_loop(visits, one_by_one=one_by_one), "shed") == 0
+    visits = traffic(100, 0, 4, 0.005, timeout=1) + burst(1, 1, 0.7)
+    assert count(serve_on_loop(visits, one_by_one=one_by_one), "ok") == len(visits)
 
 
 def test_a_loop_that_is_busy_with_other_work_sheds_nothing():
-    assert count(serve_on_loop(traffic(100, 0, 30, 0.0005), one_by_one=False, background=0.03), "shed") == 0
+    visits = traffic(100, 0, 10, 0.0005, timeout=0.5)
+    assert count(serve_on_loop(visits, one_by_one=False, background=0.03), "ok") == len(visits)
 
 
 HEALTHY = {
     "fast and slow": lambda chance, now: chance.choice([0.005, 0.005, 0.3, 2, 10]),
     "a long tail": lambda chance, now: chance.lognormvariate(0, 1.5),
     "all slow": exponential(3),
-    "suddenly slower": changing(0.02, 10, 0.8),
+    "ten times slower": lambda chance, now: (0.3 if now < 12 else 3) * chance.lognormvariate(0, 0.5),
+    "steadily slower": lambda chance, now: 0.05 + max(now - 10, 0) / 5,
+    "long polls go quiet": lambda chance, now: min(chance.expovariate(2 if now < 10 else 0.05), 20),
     "a stall": lambda chance, now: 0.05 + (11 - now if 10 < now < 11 else 0),
 }
 
 
 @pytest.mark.parametrize("work", HEALTHY.values(), ids=HEALTHY)
-@pytest.mark.parametrize("rate", [20, 200])
-def test_slow_is_not_overloaded(work, rate):
-    assert count(unlimited(traffic(rate, 0, 40, work)), "shed") == 0
+def test_slow_is_not_overloaded(work):
+    assert count(serve_through_middleware(traffic(30, 0, 60, work, timeout=30), math.inf), "shed") == 0
 
 
-def test_a_gradual_slowdown_costs_only_a_brief_experiment():
-    visits = unlimited(traffic(200, 0, 40, lambda chance, now: min(0.05 + max(now - 10, 0) / 20, 0.8)))
-    assert count(visits, "shed") < 300 and count(visits, "shed", 27) == 0
+@pytest.mark.parametrize("hits", [0.1, 0.5, 0.9])
+def test_cache_hits_do_not_hide_a_queue(hits):
+    misses = traffic(25, 0, 3, 0.1, timeout=1) + traffic(150, 3, 12, 0.1, timeout=1)
+    cached = traffic(150 * hits / (1 - hits), 0, 12, 0.001, timeout=1, limited=False, seed=1)
+    (serve_through_middleware if hits == 0.1 else serve_with_workers)(misses + cached, 5)
+    assert goodput(misses, 7, 12) >= 0.85 * 50
 
 
 def test_other_routes_neither_hide_an_overloaded_one_nor_pay_for_it():
-    pooled = traffic(600, 0, 12, 0.05, timeout=0.5)
-    others = [
-        visit
-        for rate, work in ((500, 0.002), (300, 0.02), (100, 3))
-        for visit in traffic(rate, 0, 12, work, route=f"/{work}", limited=False)
-    ]
+    pooled = traffic(600, 0, 8, 0.05, route="/a", timeout=0.5)
+    others = traffic(100, 0, 8, 3, route="/poll", limited=False)
+    for rate, route in ((500, "/b"), (20, named("/u/")), (2, named("/v/")), (2, "/rare")):
+        others += traffic(rate, 0, 8, 0.002, route=route, timeout=0.5, limited=False)
     serve_with_workers(pooled + others, 10)
-    assert goodput(pooled, 5, 12) >= 170 and count(others, "shed", 5) == 0
+    assert goodput(pooled, 2, 8) >= 170 and count(others, "ok") == len(others)
 
 
-def test_routes_that_share_a_pool_share_a_limit():
-    routes = [traffic(30, 0, 10, 0.02 + 0.06 * i / 19, route=f"/{i}", timeout=0.5) for i in range(20)]
-    assert goodput(serve_with_workers([visit for route in routes for visit in route], 10), 0, 10) >= 170
+def test_names_in_a_path_share_a_limit_that_spares_a_prompt_sibling():
+    pooled = traffic(600, 0, 8, 0.05, route=named("/u/"), timeout=0.5)
+    sibling = traffic(8, 0, 8, 0.002, route="/u/me", timeout=0.5, limited=False)
+    serve_with_workers(pooled + sibling, 10)
+    assert goodput(pooled, 2, 8) >= 170 and count(sibling, "shed", 3) == 0
 
 
-def test_a_hung_route_is_refused_alone_until_it_answers_again():
-    healthy = traffic(100, 0, 30, 0.03)
-    hung = traffic(200, 5, 30, changing(99, 15, 0.03), route="/hung", timeout=1)
-    unlimited(healthy + hung)
-    assert count(hung, "shed", 10, 15) > 900 and count(hung, "shed", 22) == count(healthy, "shed") == 0
+@pytest.mark.parametrize("rate", [30, 100])
+def test_many_routes_share_a_pool(rate):
+    visits = []
+    for i, letter in enumerate(string.ascii_lowercase[:20]):
+        visits += traffic(rate, 0, 8, 0.02 + 0.06 * i / 19, route=f"/{letter}", timeout=0.5)
+    assert goodput(serve_with_workers(visits, 10), 3, 8) >= 170
 
 
-def uniform(low, high):
-    return lambda chance, now: chance.uniform(low, high)
+@pytest.mark.parametrize(("work", "timeout", "outage"), [(0.05, 1, 3), (0.5, 2, 6), (0.05, 10, 12)])
+def test_a_hang_is_no_queue(work, timeout, outage):
+    visits = traffic(100, 0, 30, lambda _, now: 99 if 10 < now < 10 + outage else work, timeout=timeout)
+    assert count(unlimited(visits), "late") > 100 and count(visits, "shed") == 0
 
 
-@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(
     ("healthy", "rate", "doomed", "timeout"),
     [
         (0.1, 15, 99, 1),
         (changing(0.1, 4, 0.15), 15, 99, 1),
-        (0.02, 5, 99, 1),
+        (0.02, 0.5, 99, 1),
         (uniform(0.05, 0.5), 24, 0.5, 0.3),
+        (0.2, 100, uniform(0.01, 0.2), 0.03),
     ],
-    ids=["a tenant hangs", "the rest slow a little", "nearly all hang", "too little time"],
+    ids=["a tenant hangs", "the rest slow a little", "nearly all hang", "too little time", "tiny deadlines"],
 )
-def test_timeouts_beside_prompt_answers_are_no_queue(healthy, rate, doomed, timeout, seed):
-    visits = traffic(100, 0, 4, healthy, seed=seed) + traffic(rate, 4, 60, healthy, seed=seed)
-    assert count(unlimited(visits + traffic(90, 4.01, 60, doomed, timeout=timeout, seed=seed)), "shed") == 0
+def test_timeouts_beside_prompt_answers_cost_those_nothing(healthy, rate, doomed, timeout):
+    visits = traffic(100, 0, 4, healthy, timeout=1) + traffic(rate, 4, 20, healthy, timeout=1)
+    unlimited(visits + traffic(300, 4, 20, doomed, timeout=timeout))
+    assert count(visits, "ok") == len(visits)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_slower_service_that_most_callers_give_up_on_costs_only_an_experiment(seed):
-    patient = traffic(100, 0, 4, 0.05, seed=seed) + traffic(25, 4, 60, 0.5, seed=seed)
-    unlimited(patient + traffic(100, 4.01, 60, 0.5, timeout=0.3, seed=seed))
-    assert count(patient, "shed", 15) == 0
+@pytest.mark.parametrize("median", [0.5, 0.8, 1.2])
+@pytest.mark.parametrize("rate", [10, 60])
+def test_a_slowdown_that_loses_deadlines_without_a_queue_costs_only_a_trial(median, rate):
+    def work(chance, now):
+        return (0.1 if now < 4 else median) * chance.lognormvariate(0, 0.4)
+
+    bare = unlimited(traffic(rate, 0, 100, work, timeout=1), shedding=None)
+    visits = unlimited(traffic(rate, 0, 100, work, timeout=1))
+    assert count(bare, "ok") - count(visits, "ok") < 0.1 * len(visits)
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("work", "timeout", "outage"), [(0.05, 1, 3), (0.5, 2, 6), (0.05, 10, 12)])
-def test_refusals_end_with_a_dependencys_outage(work, timeout, outage, seed):
-    end = 10 + outage
-    visits = traffic(100, 0, 40, lambda _, now: 99 if 10 < now < end else work, timeout=timeout, seed=seed)
-    assert count(unlimited(visits), "shed", 10, end) > 0
-    assert count(visits, "shed", end + outage / 8 + 2 * work + 0.1) <= 2
+def test_refusals_end_when_an_overload_gives_way_to_a_partial_hang():
+    healthy = traffic(25, 4, 40, 0.05, timeout=1)
+    hung = traffic(80, 4, 40, 99, timeout=1, limited=False)
+    visits = serve_with_workers(traffic(600, 0, 4, 0.05, timeout=1) + healthy + hung, 10)
+    assert count(visits, "shed", 0, 4) > 1000 and count(healthy, "shed", 12) == 0
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_limit_goes_when_an_outage_becomes_partial(seed):
-    healthy = traffic(100, 0, 4, 0.05, seed=seed) + traffic(25, 8, 40, 0.05, seed=seed)
-    unlimited(healthy + traffic(80, 4, 40, 99, timeout=1, seed=seed))
-    assert count(healthy, "shed", 16) == 0
+def test_refusals_end_soon_after_an_outage_that_began_under_overload():
+    visits = traffic(600, 0, 4, 0.05, timeout=1) + traffic(100, 4, 20, changing(99, 12, 0.05), timeout=1)
+    assert count(serve_with_workers(visits, 10), "shed", 14) == 0
 
 
-@pytest.mark.parametrize(("workers", "after", "share"), [(10, 0.05, 0.85), (2, 0.3, 0.5)])
+@pytest.mark.parametrize(("workers", "after", "share"), [(10, 0.05, 0.85), (2, 0.3, 0.5), (10, 0.3, 0.5)])
 def test_an_overload_that_outlasts_an_outage_is_still_limited(workers, after, share):
-    """Probes must not swamp a small pool, where one place too many already causes timeouts."""
     visits = traffic(600, 0, 30, lambda _, now: 0.05 if now < 5 else 99 if now < 8 else after, timeout=0.5)
     assert goodput(serve_with_workers(visits, workers), 15, 30) >= share * workers / after
 
 
-def test_impatient_callers_cause_no_shedding():
-    visits = traffic(100, 0, 10, 0.2) + traffic(1000, 2, 10, 0.2, timeout=0.03)
-    assert count(unlimited(visits), "shed") == 0
+def test_it_recovers_when_handlers_run_on_past_their_deadline():
+    visits = serve_with_workers(traffic(600, 0, 10, 0.05), 10, cancels=False)
+    assert count(visits, "shed") == 0
+    visits = serve_with_workers(traffic(600, 0, 10, 0.05, timeout=0.5), 10, cancels=False)
+    assert goodput(visits, 2, 10) >= 170
 
 
 def test_a_fixed_limit_is_exact_and_holds_repeats_to_half_after_a_refusal():
@@ -204,19 +238,23 @@ def test_a_fixed_limit_is_exact_and_holds_repeats_to_half_after_a_refusal():
 
 def test_a_pool_that_dropped_its_whole_queue_is_tried_again():
     limiter = Limiter(Shedding())
-    admitted = [bool(limiter.admit(i / 100, None, repeat=False, pooled=True)) for i in range(150)]
-    assert admitted[0] and not admitted[-1]
-    assert limiter.admit(2.5, None, repeat=False, pooled=True).start(2.5)
-    assert limiter.admit(2.5, None, repeat=False, pooled=True)
+
+    def admit(now):
+        return limiter.admit(now, None, repeat=False, pooled=True, deadline=now + 1)
+
+    queued = [admit(0) for _ in range(100)]
+    assert queued[0].start(0.5, 1) and queued[1].start(1, 1)
+    admitted = [bool(admit(1 + i / 100)) for i in range(500)]
+    assert admitted[0] and not admitted[1] and any(admitted[2:100])
 
 
-def test_the_table_of_routes_is_bounded():
+def test_the_table_of_paths_is_bounded():
     limiter = Limiter(Shedding())
-    for i in range(3 * KEPT_ROUTES):
-        permit = limiter.admit(i, f"/{i}", repeat=False)
+    for i in range(3 * KEPT_PATHS):
+        permit = limiter.admit(i, f"/service/Method{i}", repeat=False)
         permit.start(i)
         permit.release(i + 0.02)
-    assert len(limiter.lanes._habits) == KEPT_ROUTES
+    assert len(limiter.paths.known) == KEPT_PATHS
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

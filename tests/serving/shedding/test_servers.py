@@ -1,4 +1,4 @@
-"""Shedding on real servers. How well the limit adapts is in tests/test_limiter.py and the benchmark."""
+"""Shedding on real servers. How well the limit adapts is in test_limiter.py and the benchmark."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,8 @@ import pytest
 import hedgerow
 import hedgerow_grpc
 from hedgerow import Shedding
-from hedgerow._serving import server as request_module
-from hedgerow._serving.shedding.backlogs import LoopQueue
+from hedgerow._serving import server as server_module
+from hedgerow._serving.shedding.loop import LoopWatch
 from hedgerow_http import HedgerowMiddleware
 from tests.support import eventually
 from tests.support.servers import KINDS, grpc_serving, serving, uvicorn_serving
@@ -50,9 +50,9 @@ class Blocker:
 @pytest.fixture
 def limiters(monkeypatch):
     """The limiters of the servers that the test starts. No collector runs, so none can cover for a leak."""
-    made, shared = [], request_module.shared
+    made, shared = [], server_module.shared
     monkeypatch.setattr(
-        request_module, "shared", lambda *args, **kw: made.append(shared(*args, **kw)) or made[-1]
+        server_module, "shared", lambda *args, **kw: made.append(shared(*args, **kw)) or made[-1]
     )
     gc.disable()
     yield made
@@ -60,7 +60,8 @@ def limiters(monkeypatch):
 
 
 def places(limiter):
-    return len(limiter.places) + sum(len(lane.places) for lane in limiter.lanes._lanes)
+    limits = [path.limit for path in list(limiter.paths.known.values()) if path.limit]
+    return len(limiter.places) + sum(len(limit.running) for limit in limits)
 
 
 def unprocessed(seen):
@@ -283,7 +284,8 @@ async def call_directly(app):
     async def send(message):
         sent.append(message)
 
-    await app({"type": "http", "method": "POST", "path": "/", "headers": []}, None, send)
+    headers = [(b"x-request-timeout-ms", b"1000")]
+    await app({"type": "http", "method": "POST", "path": "/", "headers": headers}, None, send)
     return "shed" if sent[0]["status"] == 503 else "other"
 
 
@@ -298,7 +300,7 @@ def hog(seconds):
 async def test_a_loop_bound_application_sheds_and_leaves_nothing_running(limiters):
     app = hog(0.02)
     assert "shed" in await offer(lambda: call_directly(app), 150)
-    await eventually(lambda: not limiters[0]._loops.queue._watching)
+    await eventually(lambda: not limiters[0]._loops.watch.watching)
     assert places(limiters[0]) == 0
 
 
@@ -314,10 +316,10 @@ async def test_a_few_callers_that_keep_the_loop_busy_are_not_refused():
 
 
 async def test_a_held_request_may_be_cancelled():
-    queue = LoopQueue(asyncio.get_running_loop(), time.monotonic)
-    queue._refused_at = time.monotonic()
-    assert queue.arrive(False) is None
-    staying, leaving = queue.arrive(False), queue.arrive(False)
-    leaving.cancel()
-    assert await staying
-    await eventually(lambda: not queue._watching)
+    watch = LoopWatch(asyncio.get_running_loop())
+    assert watch.arrive() is None
+    time.sleep(0.11)
+    staying, leaving = watch.arrive(), watch.arrive()
+    leaving.verdict.cancel()
+    assert await staying.verdict
+    await eventually(lambda: not watch.watching)

@@ -1,59 +1,39 @@
-"""Decides which requests a server takes on. It does no I/O, and is told the time.
-
-A Python server runs out in one of three places, and each shows differently: in its event loop (`LoopQueue`),
-in its thread pool (`PoolQueue`), or inside its handlers (`Lanes`). A request must pass each that it meets.
-"""
+"""Takes a request through the limits: `hold` on an event loop, then `admit`, `start` and `release`."""
 
 import asyncio
+import contextvars
 import random
-import re
 import threading
 
 from hedgerow._base import clock
 from hedgerow._policy.settings import Shedding
-from hedgerow._serving.shedding.backlogs import Door, LoopQueue, PoolQueue
-from hedgerow._serving.shedding.lanes import Lanes
+from hedgerow._serving.shedding.loop import Held, LoopWatch
+from hedgerow._serving.shedding.paths import Path, Paths
+from hedgerow._serving.shedding.routes import RouteLimit
+from hedgerow._serving.shedding.rules import DEFAULT_ALLOWED, SLOW, Refusals
+from hedgerow._serving.shedding.waiting import WaitLimit
 
-_DIGIT = re.compile("[0-9]")
+# From `hold` to `admit`, which a request calls in one task.
+_held: contextvars.ContextVar[Held | None] = contextvars.ContextVar("hedgerow.held", default=None)
 
 
-def _likely_route(route: str) -> str:
-    """Routing is yet to come. A path segment with a digit in it is taken for a parameter."""
-    if " " not in route:
-        return route
-    return "/".join("*" if _DIGIT.search(part) else part for part in route.split("/", 8)[:8])
+def _allowed(seen: float, deadline: float) -> float:
+    return max(deadline - seen, 1e-6) if deadline < clock.NEVER else DEFAULT_ALLOWED
 
 
 class Permit:
-    """One admitted request's place."""
+    """One admitted request's place under a fixed limit."""
 
-    __slots__ = ("_limiter", "_places", "_since", "_route", "_ticket", "running")
-
-    def __init__(
-        self, limiter: "Limiter", places: set[int], now: float, route: int | None = None, ticket: int = 0
-    ) -> None:
-        self._limiter = limiter
+    def __init__(self, places: set[int]) -> None:
         self._places = places
-        self._since = now
-        self._route = route
-        self._ticket = ticket
-        self.running = False
         places.add(id(self))
 
     def start(self, now: float, deadline: float = clock.NEVER) -> bool:
         """Its handler is about to run. False if it is to be refused after all."""
-        self.running = True
-        if self._ticket:
-            self._since = now  # the wait for a thread is the pool's to judge
-            with self._limiter.lock:
-                self.running = self._limiter.pool.start(self._ticket, now)
-        return self.running
+        return True
 
     def release(self, now: float, *, timed_out: bool = False) -> None:
         self._places.discard(id(self))
-        if self._route is not None and self.running:
-            with self._limiter.lock:
-                self._limiter.lanes.record(self._route, self._since, now, timed_out)
 
     def __del__(self) -> None:
         # grpcio drops a queued handler without calling it when its caller has left. This takes no lock,
@@ -61,8 +41,61 @@ class Permit:
         self._places.discard(id(self))
 
 
+class _AdaptivePermit(Permit):
+    """Decides at `start`, since only then are the wait and a stock gRPC client's deadline known."""
+
+    def __init__(
+        self, limiter: "Limiter", route: str | None, repeat: bool, seen: float, came: float, number: int
+    ) -> None:
+        super().__init__(limiter.places)
+        self._limiter, self._route, self._repeat = limiter, route, repeat
+        self._seen, self._came, self._number = seen, came, number
+        self._running: tuple[Path, RouteLimit] | None = None
+
+    def start(self, now: float, deadline: float = clock.NEVER) -> bool:
+        limiter, waited, allowed = self._limiter, now - self._came, _allowed(self._seen, deadline)
+        with limiter.lock:
+            if self._number:
+                limiter.waiting.leave(self._number, now)
+            if waited >= allowed:
+                limiter.waiting.note_miss(now, waited, waited)
+            if now >= deadline:  # it is answered as late, and its handler does not run
+                return True
+            if self._route is None:
+                return limiter.waiting.admits(now, waited, 0, allowed, repeat=self._repeat)
+            path, limit = limiter.paths.find(self._route, now, allowed)
+            if not limiter.waiting.admits(now, waited, limit.recent.latency, allowed, repeat=self._repeat):
+                return False
+            if not (path.is_spared(limit) or limit.admits(now, allowed, repeat=self._repeat)):
+                return False
+            self._places.discard(id(self))
+            self._places, self._running = limit.running, (path, limit)
+            self._places.add(id(self))
+            self._started, self._allowed, self._in_flight = now, allowed, len(self._places)
+            return True
+
+    def release(self, now: float, *, timed_out: bool = False) -> None:
+        super().release(now)
+        running, self._running = self._running, None
+        if running is None:
+            return
+        (path, limit), allowed = running, self._allowed
+        latency, took = max(now - self._started, 1e-9), now - self._came
+        missed, slow = took >= allowed * (1 - 1e-9), latency > SLOW * allowed
+        with self._limiter.lock:
+            if missed:
+                self._limiter.waiting.note_miss(now, took - latency, took)
+            # One that was cut short, by its wait or by its caller, says nothing of how long handlers take.
+            if slow or not timed_out:
+                limit.record(now, latency, allowed, self._in_flight, missed=timed_out or latency >= allowed)
+            if latency > allowed / 4:
+                path.slow_at = now
+            elif not timed_out:
+                path.prompt_at = self._started
+
+
 class Limiter:
-    """Shared by the requests of one server."""
+    """Shared by the requests of one server. It does no I/O."""
 
     def __init__(self, settings: Shedding) -> None:
         self._fixed = settings.max_concurrent
@@ -70,10 +103,10 @@ class Limiter:
 
     def reset(self) -> None:
         self.lock = threading.Lock()
-        self.places: set[int] = set()  # those that are in no lane
-        self.lanes = Lanes()
-        self._door = Door()
-        self.pool = PoolQueue()
+        self.places: set[int] = set()  # the permits that no route counts
+        self.paths = Paths()
+        self.waiting = WaitLimit()
+        self._refusals = Refusals()
         self._loops = threading.local()
 
     def hold(self, *, repeat: bool, deadline: float = clock.NEVER) -> asyncio.Future[bool] | None:
@@ -81,10 +114,11 @@ class Limiter:
         if self._fixed is not None:
             return None
         loop = asyncio.get_running_loop()
-        queue: LoopQueue | None = getattr(self._loops, "queue", None)
-        if queue is None or queue.loop is not loop:
-            queue = self._loops.queue = LoopQueue(loop, lambda: clock.now())
-        return queue.arrive(repeat)
+        watch: LoopWatch | None = getattr(self._loops, "watch", None)
+        if watch is None or watch.loop is not loop:
+            watch = self._loops.watch = LoopWatch(loop)
+        _held.set(held := watch.arrive())
+        return held.verdict if held else None
 
     def admit(
         self,
@@ -96,16 +130,20 @@ class Limiter:
         deadline: float = clock.NEVER,
     ) -> Permit | None:
         """`route` is None for a stream, whose length says nothing. `pooled` ones wait for a thread."""
+        seen = came = now
+        if held := _held.get():
+            _held.set(None)
+            seen, came = held.seen, held.seen - held.unseen_wait
         with self.lock:
             if self._fixed is not None:
-                fits = self._door.fits(len(self.places), self._fixed, now, repeat)
-                return Permit(self, self.places, now) if fits else None
-            key = None if route is None else hash(_likely_route(route))  # a path may be long
-            lane = None if key is None else self.lanes.of(key, now)
-            if (pooled and not self.pool.has_room(now, repeat)) or (lane and not lane.has_room(now, repeat)):
+                fits = self._refusals.fits(len(self.places) + 1, self._fixed, now, repeat=repeat)
+                return Permit(self.places) if fits else None
+            waiting, allowed = self.waiting, _allowed(seen, deadline)
+            if pooled and not waiting.admits(
+                now, waiting.expected_wait(now, allowed), 0, allowed, repeat=repeat
+            ):
                 return None
-            ticket = self.pool.join(now) if pooled else 0
-            return Permit(self, lane.places if lane else self.places, now, key, ticket)
+            return _AdaptivePermit(self, route, repeat, seen, came, waiting.join(now) if pooled else 0)
 
     def wait_hint(self) -> float:
         return random.uniform(0.1, 0.3)

@@ -1,0 +1,147 @@
+"""The queue inside the handlers, such as that of a connection pool, of which only latency can be seen.
+
+| From       | To       | When                                                                             |
+|------------|----------|----------------------------------------------------------------------------------|
+| OPEN, SLOW | SHEDDING | latency is over the target, deadlines are being missed, and an answer came slowly |
+| SHEDDING   | OPEN     | refusals have ceased                                                             |
+| SHEDDING   | SLOW     | fewer requests in flight prove no quicker, so that latency is the handlers' own  |
+| SLOW       | OPEN     | latency has halved, or most deadlines have been missed for long                  |
+"""
+
+import dataclasses
+import enum
+import math
+
+from hedgerow._serving.shedding.rules import SLOW, TARGET, Peak, Refusals
+
+# These times are multiples of the time that the route's requests allow.
+_MEMORY = 0.5  # of the recent means
+_DRAIN = 2  # for the queue that was there when the shedding began
+_REVIEW = 3  # between two looks at whether the shedding helps
+_CALM = 3  # with no refusal, which ends the shedding
+_TRUST = 40  # for which a review's finding stands
+# The share of request time that must go to misses before anything is refused.
+_MISSED = 0.2
+# Latency is clearly higher than another at this many times as much.
+_HIGHER = 1.2
+# The target rises for handlers that need half the time with no queue, but only to this share of it.
+_HIGHEST_TARGET = 0.75
+
+
+class State(enum.Enum):
+    OPEN = enum.auto()
+    SHEDDING = enum.auto()  # the only one in which anything is refused
+    SLOW = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class Means:
+    latency: float = 0.0
+    allowed: float = 0.0
+    in_flight: float = 0.0  # when each started, itself included
+    missed: float = 0.0
+    weight: float = 0.0
+    faded_at: float = 0.0
+
+    def add(self, latency: float, allowed: float, in_flight: float, missed: bool) -> None:
+        # By duration, so that cache hits count for nothing. Capped, so that a long tail does not rule.
+        weight = min(latency, allowed / 3)
+        self.weight += weight
+        share = weight / self.weight
+        self.latency += share * (latency - self.latency)
+        self.allowed += share * (allowed - self.allowed)
+        self.in_flight += share * (in_flight - self.in_flight)
+        self.missed += share * (missed - self.missed)
+
+    def fade(self, now: float) -> None:
+        """More slowly where few requests are in flight, since they give few samples."""
+        if self.weight and now > self.faded_at:
+            memory = _MEMORY * self.allowed * (1 + 4 / self.in_flight)
+            self.weight *= math.exp((self.faded_at - now) / memory)
+        self.faded_at = now
+
+
+class RouteLimit:
+    def __init__(self, slow_elsewhere: Peak) -> None:
+        self.state, self.since = State.OPEN, -math.inf  # when it last began to shed
+        self.running: set[int] = set()
+        self.recent = Means()
+        self._refusals = Refusals()
+        self._slow_answers, self._slow_elsewhere = Peak(), slow_elsewhere
+        self._slowest = 0.0  # of the answers since the shedding began
+        self._answered_at = self._period_began = self._trusted_until = -math.inf
+        self._period, self._in_flight_before = Means(), (0.0, 0.0)  # in the two periods before this one
+        self._own_latency = 0.0  # with no queue, if a review has found it
+
+    def admits(self, now: float, allowed: float, *, repeat: bool) -> bool:
+        recent, refusals = self.recent, self._refusals
+        if self.state is State.SHEDDING and now - max(refusals.latest, self.since) > _CALM * recent.allowed:
+            self.state = State.OPEN
+        # A caller for whom no answer has been slow is not at risk. And one request is always let in.
+        if self.state is not State.SHEDDING or self._slowest <= SLOW * allowed or not self.running:
+            return True
+        room = recent.in_flight * self._target(allowed) / recent.latency
+        return refusals.fits(len(self.running) + 1, room + 0.4, now, repeat=repeat)
+
+    def _target(self, allowed: float) -> float:
+        return min(max(TARGET * allowed, _HIGHER * self._own_latency), _HIGHEST_TARGET * allowed)
+
+    def record(self, now: float, latency: float, allowed: float, in_flight: float, *, missed: bool) -> None:
+        if not missed and latency > SLOW * allowed:
+            self._slow_answers.note(now, latency)
+            self._slowest = max(self._slowest, latency)
+        if now > self._trusted_until:
+            self._own_latency = 0
+        if self.state is not State.SHEDDING:
+            self._learn(now, latency, allowed, in_flight, missed)
+            self._look_for_a_queue(now)
+        elif now - latency >= self.since:  # one from before says nothing of the limit
+            if not missed:
+                self._note_answer(now, prompt=latency < _HIGHEST_TARGET * allowed)
+            self._learn(now, latency, allowed, in_flight, missed)
+            if now >= self._period_began:
+                self._period.add(latency, allowed, in_flight, missed)
+            # While nothing is answered, whoever is refused would have missed too.
+            if not missed and now - self._period_began > _REVIEW * self.recent.allowed:
+                self._review(now)
+
+    def _learn(self, now: float, latency: float, allowed: float, in_flight: float, missed: bool) -> None:
+        recent = self.recent
+        if missed and recent.latency:  # it may have been cut off, so it cannot show that more would fit
+            in_flight = max(min(in_flight, latency * recent.in_flight / recent.latency), 1)
+        recent.fade(now)
+        recent.add(latency, allowed, in_flight, missed)
+
+    def _look_for_a_queue(self, now: float) -> None:
+        recent = self.recent
+        if self.state is State.SLOW:
+            if recent.latency < self._own_latency / 2 or not self._own_latency:
+                self.state, self._own_latency = State.OPEN, 0
+            elif recent.missed < 0.5:
+                self._trusted_until = now + _TRUST * recent.allowed
+        slowest = max(self._slow_answers.get(now), self._slow_elsewhere.get(now))
+        if (
+            recent.latency > max(TARGET * recent.allowed, _HIGHER * self._own_latency)
+            and recent.missed > _MISSED
+            and slowest > SLOW * recent.allowed
+        ):
+            self.state, self.since, self._slowest = State.SHEDDING, now, slowest
+            self._slow_elsewhere.note(now, self._slow_answers.get(now))
+            self._answered_at = self._period_began = now + _DRAIN * recent.allowed
+            self._period, self._in_flight_before = Means(), (0, recent.in_flight)
+
+    def _note_answer(self, now: float, *, prompt: bool) -> None:
+        if prompt and now - self._answered_at > 2 * self.recent.allowed:  # an outage is over
+            self.recent, self._period, self._period_began = Means(), Means(), now
+        self._answered_at = max(self._answered_at, now)
+
+    def _review(self, now: float) -> None:
+        """In a queue, latency would have come down to the target, and the limit stopped falling."""
+        period, (earliest, earlier) = self._period, self._in_flight_before
+        self._period, self._period_began, self._in_flight_before = Means(), now, (earlier, period.in_flight)
+        falling = period.in_flight < 0.9 * earlier and earlier < 0.9 * earliest
+        if min(period.latency, self.recent.latency) > self._target(period.allowed) * (
+            1 if falling else _HIGHER
+        ):
+            self.state, self._own_latency = State.SLOW, period.latency
+            self._trusted_until = now + _TRUST * period.allowed

@@ -1,0 +1,23 @@
+"""A few generated workloads of each kind, through the real middleware. `benchmarks.shedding` runs more."""
+
+import pytest
+
+from tests.serving.shedding.simulated import count, serve_through_middleware, serve_with_workers
+from tests.serving.shedding.workloads import HARMLESS, generate, mixed_deadlines, one_deadline
+
+
+@pytest.mark.parametrize("kind", HARMLESS)
+@pytest.mark.parametrize("seed", range(3))
+def test_no_healthy_request_is_refused(kind, seed):
+    healthy = [visit for visit in generate(kind, seed).run(serve_through_middleware) if visit.healthy]
+    assert count(healthy, "ok") == len(healthy) > 0
+
+
+@pytest.mark.parametrize(("kind", "least"), [(one_deadline, 0.8), (mixed_deadlines, 0.5)])
+@pytest.mark.parametrize("seed", range(2))
+def test_an_overloaded_pool_works_on_answers_that_come_in_time(kind, least, seed):
+    workload = generate(kind, seed)
+    served = workload.run(serve_through_middleware)
+    bare = generate(kind, seed).run(serve_with_workers, shedding=None)
+    assert workload.goodput(served) >= max(least, workload.goodput(bare))
+    assert workload.first_refusal(served) <= 2.5
