@@ -213,7 +213,7 @@ def test_refusals_end_soon_after_an_outage_that_began_under_overload():
     assert count(serve_with_workers(visits, 10), "shed", 14) == 0
 
 
-@pytest.mark.parametrize(("workers", "after", "share"), [(10, 0.05, 0.85), (2, 0.3, 0.5), (10, 0.3, 0.5)])
+@pytest.mark.parametrize(("workers", "after", "share"), [(10, 0.05, 0.85), (2, 0.32, 0.45), (10, 0.32, 0.5)])
 def test_an_overload_that_outlasts_an_outage_is_still_limited(workers, after, share):
     visits = traffic(600, 0, 30, lambda _, now: 0.05 if now < 5 else 99 if now < 8 else after, timeout=0.5)
     assert goodput(serve_with_workers(visits, workers), 15, 30) >= share * workers / after

@@ -5,7 +5,7 @@
 | OPEN, SLOW | SHEDDING | latency is over the target, deadlines are being missed, and an answer came slowly |
 | SHEDDING   | OPEN     | refusals have ceased                                                             |
 | SHEDDING   | SLOW     | fewer requests in flight prove no quicker, so that latency is the handlers' own  |
-| SLOW       | OPEN     | latency has halved, or most deadlines have been missed for long                  |
+| SLOW       | OPEN     | latency has halved, all deadlines are missed, or most have been for long         |
 """
 
 import dataclasses
@@ -115,7 +115,7 @@ class RouteLimit:
     def _look_for_a_queue(self, now: float) -> None:
         recent = self.recent
         if self.state is State.SLOW:
-            if recent.latency < self._own_latency / 2 or not self._own_latency:
+            if not 0 < self._own_latency < 2 * recent.latency or recent.missed > 0.95:
                 self.state, self._own_latency = State.OPEN, 0
             elif recent.missed < 0.5:
                 self._trusted_until = now + _TRUST * recent.allowed
@@ -140,8 +140,7 @@ class RouteLimit:
         period, (earliest, earlier) = self._period, self._in_flight_before
         self._period, self._period_began, self._in_flight_before = Means(), now, (earlier, period.in_flight)
         falling = period.in_flight < 0.9 * earlier and earlier < 0.9 * earliest
-        if min(period.latency, self.recent.latency) > self._target(period.allowed) * (
-            1 if falling else _HIGHER
-        ):
+        too_high = self._target(period.allowed) * (1 if falling else _HIGHER)
+        if period.latency > too_high and self.recent.latency > max(too_high, 0.9 * period.latency):
             self.state, self._own_latency = State.SLOW, period.latency
             self._trusted_until = now + _TRUST * period.allowed
