@@ -11,8 +11,7 @@ from google.protobuf.message import Message
 
 from hedgerow import ConfigError, remaining
 from hedgerow.adapter.keys import Answer, KeyedRequest, KeyedService, Problem, idempotency_keys
-from hedgerow_grpc._client.methods import declared_safety
-from hedgerow_grpc._server.methods import Behavior, behavior_of
+from hedgerow_grpc._server.methods import Behavior, behavior_of, safety_of
 from hedgerow_grpc._status import Pairs
 
 # Ignoring the key would let a caller that trusts it run the stream twice.
@@ -32,8 +31,8 @@ def keys_of(details: grpc.HandlerCallDetails, handler: Handler) -> list[str]:
         raise ConfigError("IdempotencyInterceptor must be in the list once, and after ServerInterceptor")
     if not (keys := idempotency_keys(details.invocation_metadata or ())):
         return []
-    declared = declared_safety(details.method.removeprefix("/"))
-    return [] if declared == "read" or (declared and _is_stream(handler)) else keys
+    declared = safety_of(details.method.removeprefix("/"))
+    return [] if declared == "read" or (declared == "idempotent" and _is_stream(handler)) else keys
 
 
 def _is_stream(handler: Handler) -> bool:

@@ -66,11 +66,8 @@ class StoreWorker:
                 self._warn("too many keys or answers are waiting for it", now)
                 claim.decide(answers.NO_STORE, now)
             else:
-                if not self._running:
-                    threading.Thread(target=self._run, name=_THREAD_NAME, daemon=False).start()
-                    self._running = True
-                self._open.add(claim)
                 self._run_soon(claim)
+                self._open.add(claim)
 
     def end(self, claim: Claim, answer: bytes | None) -> bool:
         """As `Claim.end`. True if that leaves something to write."""
@@ -108,9 +105,12 @@ class StoreWorker:
         if threading.main_thread().is_alive() or any(map(_keeps_process_alive, threading.enumerate())):
             return False
         self._exit_at = min(self._exit_at, now + _STOP_STORE_SECONDS)
-        return now >= self._exit_at or not self._count(_ENDING)
+        return now >= self._exit_at or not self._count(("asking", *_ENDING))
 
     def _run_soon(self, claim: Claim) -> None:
+        if not self._running:
+            threading.Thread(target=self._run, name=_THREAD_NAME, daemon=False).start()
+            self._running, self._exit_at = True, math.inf
         self._due[claim] = None
         self._changed.notify()
 
