@@ -2,10 +2,12 @@
 
 import argparse
 import asyncio
+import fnmatch
 import functools
 import http.client
 import statistics
 import time
+from typing import NamedTuple
 
 import grpc
 import httpx
@@ -15,6 +17,8 @@ from opentelemetry import propagate, trace
 from opentelemetry.instrumentation import grpc as otel_grpc
 from opentelemetry.instrumentation import httpx as otel_httpx
 from opentelemetry.instrumentation.grpc import grpcext
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import hedgerow_grpc
 import hedgerow_http
@@ -46,6 +50,56 @@ retrying = tenacity.retry(
 )
 
 
+class Row(NamedTuple):
+    """`variant` is the key of Hedgerow's call, and `peer` that of the call it is compared with."""
+
+    client: str
+    variant: str
+    case: str
+    peer: str
+    peer_name: str
+    target: float | None = None
+
+    @property
+    def name(self):
+        return f"{self.client}/{self.variant}"
+
+
+def grpc_rows(client, traced_target, hedging_target):
+    both = "tenacity + instrumentation"
+    return [
+        Row(client, "traced", "every span sampled", "traced-peer", both, traced_target),
+        Row(client, "no-call-spans", "the same with call_spans=False", "traced-peer", both, 0.7),
+        Row(client, "sampled", "1% sampled", "sampled-peer", both, 0.5),
+        Row(client, "untraced", "no SDK", "untraced-peer", "tenacity", 1.0),
+        Row(client, "metrics", "metrics on, 1% sampled", "sampled-peer", f"{both}, with no metrics"),
+        Row(client, "hedging", "no SDK, hedging policy", "untraced-peer", "tenacity", hedging_target),
+        Row(client, "two-spans", "only two empty spans, by hand", "traced-peer", both),
+        Row(client, "described-spans", "only two spans with attributes, by hand", "traced-peer", both),
+    ]
+
+
+def httpx_rows(client):
+    both = "httpx-retries + instrumentation"
+    return [
+        Row(client, "traced", "every span sampled", "traced-peer", both, 1.0),
+        Row(client, "deadline", "the same with a deadline", "traced-peer", f"{both}, with none", 1.0),
+        Row(client, "untraced", "no SDK", "untraced-peer", "httpx-retries"),
+        Row(client, "hedging", "no SDK, hedging policy", "untraced-peer", "httpx-retries"),
+    ]
+
+
+ROWS = [
+    *grpc_rows("grpc-sync", 1.0, 3.7),
+    *grpc_rows("grpc-aio", 0.8, None),
+    *httpx_rows("httpx-sync"),
+    *httpx_rows("httpx-async"),
+    Row("asgi", "traced", "every span sampled", "traced-peer", "instrumentation", 0.9),
+    Row("asgi", "traced", "the same", "lean-peer", "instrumentation, with one span"),
+]
+PLOTTED = ("traced", "no-call-spans", "sampled", "untraced")
+
+
 async def cpu_per_call(call, asynchronous):
     started = time.process_time()
     for _ in range(CALLS):
@@ -53,20 +107,17 @@ async def cpu_per_call(call, asynchronous):
     return (time.process_time() - started) / CALLS * 1e6
 
 
-async def measure(calls, asynchronous, rounds):
-    variants = {name: functools.partial(cpu_per_call, call, asynchronous) for name, call in calls.items()}
-    return await paired_rounds(variants, rounds)
-
-
 def grpc_calls(address, asynchronous):
-    provider = sdk()
+    provider, sampling = sdk(), sdk(share=0.01)
+    meters = MeterProvider([InMemoryMetricReader()], shutdown_on_exit=False)
     tracer = provider.get_tracer("benchmark")
     plain = functools.partial((grpc.aio if asynchronous else grpc).insecure_channel, address)
     intercept = (hedgerow_grpc.aio if asynchronous else hedgerow_grpc).intercept_channel
-    if asynchronous:
-        instrumented = plain(interceptors=otel_grpc.aio_client_interceptors(provider))
-    else:
-        instrumented = grpcext.intercept_channel(plain(), otel_grpc.client_interceptor(provider))
+
+    def instrumented(provider):
+        if asynchronous:
+            return plain(interceptors=otel_grpc.aio_client_interceptors(provider))
+        return grpcext.intercept_channel(plain(), otel_grpc.client_interceptor(provider))
 
     def reader(channel):
         read = WitnessStub(channel).Read
@@ -112,11 +163,15 @@ def grpc_calls(address, asynchronous):
     return {
         "bare": bare,
         "traced": reader(intercept(plain(), tracer_provider=provider)),
-        "traced peer": retrying(reader(instrumented)),
-        "two spans": by_hand(described=False),
-        "described spans": by_hand(described=True),
+        "no-call-spans": reader(intercept(plain(), tracer_provider=provider, call_spans=False)),
+        "traced-peer": retrying(reader(instrumented(provider))),
+        "sampled": reader(intercept(plain(), tracer_provider=sampling)),
+        "metrics": reader(intercept(plain(), tracer_provider=sampling, meter_provider=meters)),
+        "sampled-peer": retrying(reader(instrumented(sampling))),
+        "two-spans": by_hand(described=False),
+        "described-spans": by_hand(described=True),
         "untraced": reader(intercept(plain())),
-        "untraced peer": retrying(reader(plain())),
+        "untraced-peer": retrying(reader(plain())),
         "hedging": reader(intercept(plain(), NEVER_HEDGES)),
     }
 
@@ -132,14 +187,15 @@ def httpx_calls(address, asynchronous):
         "bare": client(),
         "traced": hedgerow_http.intercept_client(client(), tracer_provider=provider),
         "deadline": hedgerow_http.intercept_client(client(), Policy(timeout=5), tracer_provider=provider),
-        "traced peer": client(transport=httpx_retries.RetryTransport(traced)),
+        "traced-peer": client(transport=httpx_retries.RetryTransport(traced)),
         "untraced": hedgerow_http.intercept_client(client()),
+        "untraced-peer": client(transport=httpx_retries.RetryTransport()),
         "hedging": hedgerow_http.intercept_client(client(), NEVER_HEDGES),
     }
     return {name: functools.partial(each.get, f"http://{address}/bare/1") for name, each in clients.items()}
 
 
-async def asgi_costs(address, rounds):
+def asgi_costs(address):
     connection = http.client.HTTPConnection(address)
     headers = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "x-request-timeout-ms": "2000"}
 
@@ -153,82 +209,85 @@ async def asgi_costs(address, rounds):
             get(f"/{variant}/1")
         return (float(get("/cpu")) - started) / CALLS * 1e6
 
-    names = {"bare": "bare", "traced": "hedgerow", "traced peer": "peer", "lean peer": "lean-peer"}
-    return await paired_rounds(
-        {name: functools.partial(server_cpu, path) for name, path in names.items()}, rounds
-    )
+    paths = {"bare": "bare", "traced": "hedgerow", "traced-peer": "peer", "lean-peer": "lean-peer"}
+    return {name: functools.partial(server_cpu, path) for name, path in paths.items()}
 
 
-async def run(rounds, only):
-    costs = {}
-    with serving(servers.grpc_leaf) as leaf, serving(servers.asgi_variants) as web:
-        for name, calls, address, asynchronous in [
-            ("gRPC sync", grpc_calls, leaf, False),
-            ("gRPC aio", grpc_calls, leaf, True),
-            ("httpx sync", httpx_calls, web, False),
-            ("httpx async", httpx_calls, web, True),
-        ]:
-            if only in name:
-                costs[name] = await measure(calls(address, asynchronous), asynchronous, rounds)
-        if only in "ASGI":
-            costs["ASGI"] = await asgi_costs(web, rounds)
-    return costs
+def costs_of(client, address):
+    """For each variant, an async function that gives its cost in one round."""
+    if client == "asgi":
+        return asgi_costs(address)
+    asynchronous = not client.endswith("-sync")
+    calls = (grpc_calls if client.startswith("grpc") else httpx_calls)(address, asynchronous)
+    return {name: functools.partial(cpu_per_call, call, asynchronous) for name, call in calls.items()}
 
 
-def comparisons(costs):
-    peers = {
-        "gRPC": "tenacity + instrumentation",
-        "httpx": "httpx-retries + instrumentation",
-        "ASGI": "instrumentation",
-    }
-    for name, rounds in costs.items():
-        for label, ours, peer, theirs in [
-            ("tracing on", "traced", peers[name.split()[0]], "traced peer"),
-            ("tracing on, with a deadline", "deadline", "the same, which has none", "traced peer"),
-            ("tracing on", "traced", "two bare spans", "two spans"),
-            ("tracing on", "traced", "two spans, with their attributes", "described spans"),
-            ("tracing on", "traced", "instrumentation, one span", "lean peer"),
-            ("no SDK", "untraced", "tenacity", "untraced peer"),
-            ("no SDK, hedging policy", "hedging", "Hedgerow without one", "untraced"),
-        ]:
-            if ours in rounds and theirs in rounds:
-                bare = statistics.median(rounds["bare"])
-                yield f"{name}, {label}", bare, added(rounds, ours), peer, added(rounds, theirs)
+async def measure(rows, rounds):
+    """Each row with the bare call's cost, what Hedgerow adds and what its peer adds."""
+    results = []
+    for client in dict.fromkeys(row.client for row in rows):
+        chosen = [row for row in rows if row.client == client]
+        needed = {"bare", *(row.variant for row in chosen), *(row.peer for row in chosen)}
+        with serving(servers.grpc_leaf if client.startswith("grpc") else servers.asgi_variants) as address:
+            variants = {name: run for name, run in costs_of(client, address).items() if name in needed}
+            costs = await paired_rounds(variants, rounds)
+        bare = statistics.median(costs["bare"])
+        results += [(row, bare, added(costs, row.variant), added(costs, row.peer)) for row in chosen]
+    return results
 
 
-def plot(rows):
-    rows = [row for row in rows if row[3].endswith(("instrumentation", "tenacity"))]
-    figure, axes = pyplot().subplots(figsize=(8, 4.2), layout="constrained")
-    places = range(len(rows))
+def plot(results):
+    results = [each for each in results if each[0].variant in PLOTTED and each[0].target]
+    figure, axes = pyplot().subplots(figsize=(8, 5.2), layout="constrained")
+    places = range(len(results))
     for shift, column, label, color in [
         (-0.2, 2, "Hedgerow", "tab:green"),
-        (0.2, 4, "what it replaces", "silver"),
+        (0.2, 3, "what it replaces", "silver"),
     ]:
         bars = axes.barh(
-            [at + shift for at in places], [row[column] for row in rows], 0.4, label=label, color=color
+            [at + shift for at in places], [each[column] for each in results], 0.4, label=label, color=color
         )
         axes.bar_label(bars, fmt="%.0f", padding=2)
-    axes.set(yticks=places, yticklabels=[row[0] for row in rows], xlabel="added CPU per call (µs)")
+    labels = [f"{row.client}, {row.case}" for row, *_ in results]
+    axes.set(yticks=places, yticklabels=labels, xlabel="added CPU per call (µs)")
     axes.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(IMAGES / "overhead.png")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=61)
-    parser.add_argument("--only", default="", help="gRPC, httpx or ASGI; makes no plot")
-    options = parser.parse_args()
-    rows = list(comparisons(asyncio.run(run(options.rounds, options.only))))
-    print_table(
-        ["Case", "Bare (µs)", "Hedgerow adds", "Peer", "Peer adds", "Ratio"],
-        [
-            (c, f"{b:.0f}", f"{ours:.0f}", p, f"{theirs:.0f}", f"{ours / theirs:.2f}x")
-            for c, b, ours, p, theirs in rows
-        ],
+def cells(row, bare, ours, theirs):
+    ratio = round(ours / theirs, 2)
+    target = "" if row.target is None else f"{row.target}x" + (": **missed**" if ratio > row.target else "")
+    return (
+        f"{row.client}, {row.case}",
+        f"{bare:.0f}",
+        f"{ours:.0f}",
+        row.peer_name,
+        f"{theirs:.0f}",
+        f"{ratio:.2f}x",
+        target,
     )
-    if not options.only:
-        plot(rows)
+
+
+def main():
+    names = ", ".join(dict.fromkeys(row.name for row in ROWS))
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"The rows are {names}.")
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument(
+        "--rows", nargs="+", help="names or patterns, such as 'grpc-*/sampled'; makes no plot"
+    )
+    options = parser.parse_args()
+    for pattern in options.rows or ():
+        if not any(fnmatch.fnmatch(row.name, pattern) for row in ROWS):
+            parser.error(f"no row matches {pattern!r}; they are {names}")
+    rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, each) for each in options.rows or ["*"])]
+    results = asyncio.run(measure(rows, options.rounds))
+    print_table(
+        ["Case", "Bare (µs)", "Hedgerow adds", "Peer", "Peer adds", "Ratio", "Target"],
+        [cells(*result) for result in results],
+    )
+    if not options.rows:
+        plot(results)
 
 
 if __name__ == "__main__":

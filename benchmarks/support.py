@@ -8,6 +8,7 @@ import statistics
 
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 IMAGES = pathlib.Path(__file__).parent.parent / "docs" / "images"
 
@@ -33,9 +34,10 @@ class _Discard(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-def sdk():
-    """Samples and batches every span, then drops it: an exporter's cost is the same for every peer."""
-    provider = TracerProvider(shutdown_on_exit=False)
+def sdk(share=None):
+    """Samples a `share` of traces, or all, then batches and drops them: export costs every peer the same."""
+    sampler = None if share is None else ParentBasedTraceIdRatio(share)
+    provider = TracerProvider(sampler, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(_Discard()))
     return provider
 
