@@ -1,15 +1,18 @@
 """`protect`, around sync and async functions, and `hedgerow.testing`."""
 
 import asyncio
+import dataclasses
 import inspect
 import subprocess
 import sys
+import threading
 import time
 
+import freezegun
 import pytest
 
 import hedgerow
-from hedgerow import Breaker, ConfigError, Hedge, Policy, protect, testing
+from hedgerow import Breaker, ConfigError, Hedge, Policy, RateLimit, Retry, protect, testing
 from tests.support.witness import DOWN, HANG
 
 
@@ -183,3 +186,49 @@ async def test_an_attempt_that_timed_out_in_a_write_is_not_repeated(
             decorate(lambda: client.request(verb, witness.address))()
         await decorate(awaiting)()
     assert witness.count == arrivals
+
+
+@dataclasses.dataclass(frozen=True)
+class VendorError(Exception):
+    code: str
+
+
+async def test_a_predicate_tells_errors_apart_and_a_frozen_one_is_raised_as_it_is(vendor):
+    errors = [VendorError("busy"), VendorError("busy"), VendorError("gone"), VendorError("busy")]
+    policy = Policy(retry=Retry(attempts=9, initial_backoff=0))
+    call = vendor.protected(*errors, policy=policy, on=lambda error: error.code == "busy")
+    with pytest.raises(VendorError) as raised:
+        await call()
+    assert raised.value is errors[2] and len(vendor.runs) == 3
+    with pytest.raises(VendorError) as raised:
+        await vendor.protected(*errors[:2], errors[3], on=VendorError)()
+    assert raised.value is errors[3] and "(attempts)" in raised.value.__notes__[0]
+
+
+async def test_a_group_is_retried_if_all_its_members_would_be(vendor):
+    nested = ExceptionGroup("", [ConnectionError(), ExceptionGroup("", [ConnectionResetError()])])
+    mixed = ExceptionGroup("", [ConnectionError(), KeyError()])
+    with pytest.raises(ExceptionGroup) as raised:
+        await vendor.protected(nested, mixed)()
+    assert raised.value is mixed and len(vendor.runs) == 2
+
+
+def test_a_hedged_function_runs_off_the_callers_thread_from_its_first_call():
+    on_caller = protect(Policy(hedge=Hedge(percentile=50)), on=OSError, safety="read")(
+        lambda caller: threading.current_thread() is caller
+    )
+    assert {on_caller(threading.current_thread()) for _ in range(30)} == {False}
+
+
+async def test_a_frozen_clock_does_not_hang_a_retry(vendor):
+    call = vendor.protected(ConnectionError(), policy=Policy(timeout=9, retry=Retry(jitter="equal")))
+    with freezegun.freeze_time("2030-01-01"):
+        assert await call() == "done"
+
+
+async def test_tenants_are_told_apart_by_an_argument(vendor):
+    call = vendor.protected(policy=Policy(timeout=5, rate_limit=RateLimit(rate=0.1, by="value")))
+    assert [await call("ash"), await call("elm")] == ["ash", "elm"]
+    with pytest.raises(hedgerow.DeadlineExceeded):
+        await call("ash")
+    assert len(vendor.runs) == 2

@@ -143,3 +143,31 @@ async def test_a_connect_failure_makes_a_write_safe_on_http(
 async def test_a_connect_failure_proves_nothing_on_grpc(connect, dead_address, spans):
     assert (await connect(to=[dead_address]).write()).answer == "unavailable"
     assert spans.reasons == ["unsafe"]
+
+
+@pytest.mark.parametrize("adapter", ["httpx", "requests"])
+async def test_one_targets_blocked_losers_leave_others_their_hedges(
+    connect, witness, new_witness, monkeypatch
+):
+    monkeypatch.setattr("hedgerow._targets.target.THREADED_RACES", 1)
+    other = new_witness()
+    witness.script(then=HANG)
+    other.script(HANG)
+    stuck = asyncio.create_task(connect(Policy(timeout=1, hedge=Hedge(delay=0.01))).read())
+    await eventually(lambda: witness.count == 2)
+    assert (await connect(HEDGED, to=[other.address]).read()).answer == "ok"
+    await stuck
+
+
+@hedging
+async def test_every_attempt_that_may_be_hedged_states_a_timeout(connect, witness):
+    await connect(Policy(hedge=Hedge())).read()
+    assert witness.arrivals[0].timeout > 25
+
+
+@replicated
+async def test_a_replica_that_says_wait_is_left_alone(connect, witness, new_witness, first_replica_first):
+    healthy = new_witness()
+    witness.script(then=Step("unavailable", wait=120))
+    client = connect(Policy(timeout=9), to=[witness.address, healthy.address])
+    assert {(await client.read()).answer for _ in range(12)} == {"ok"} and witness.count <= 1

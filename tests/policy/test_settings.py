@@ -8,7 +8,7 @@ import pytest
 
 import hedgerow
 import hedgerow_http
-from hedgerow import Breaker, Budget, ConfigError, Hedge, Policy, Retry, Shedding
+from hedgerow import Breaker, Budget, ConfigError, Hedge, Policy, RateLimit, Retry, Shedding
 
 NUMBERS = {
     Policy: ["timeout", "attempt_timeout"],
@@ -16,6 +16,7 @@ NUMBERS = {
     Hedge: ["delay", "percentile", "attempts"],
     Budget: ["ratio", "reserve", "window"],
     Breaker: ["failure_ratio", "min_calls", "window", "consecutive", "cooldown"],
+    RateLimit: ["rate"],
     Shedding: ["max_concurrent"],
 }
 WRONG = [
@@ -24,6 +25,7 @@ WRONG = [
         for kind in NUMBERS
         for name in NUMBERS[kind]
         for v in (math.nan, math.inf, -1, "1", True)
+        if (name, v) != ("timeout", math.inf)
     ),
     *((Retry, "on", value) for value in (["UNAVAILBLE"], [200], [0], ["OK"], [None], "UNAVAILABLE", 503)),
     (Policy, "timeout", 0),
@@ -32,6 +34,9 @@ WRONG = [
     (Policy, "hedge", True),
     (Policy, "safety", "safe"),
     (Policy, "fallback", "cached"),
+    (Policy, "attempt_timeout", "Auto"),
+    (Policy, "rate_limit", 50),
+    (RateLimit, "by", 1),
     (Retry, "attempts", 0),
     (Retry, "attempts", 2.5),
     (Retry, "jitter", "none"),

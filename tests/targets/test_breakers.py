@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import hedgerow
 from hedgerow import Breaker, Policy, Retry
+from hedgerow.adapter import Outcome, Replicas
 from hedgerow.testing import virtual_clock
 from tests.support import adapters, eventually
 from tests.support.adapters import fallback_value
+from tests.support.engines import World, engine_of, route_of
 from tests.support.witness import DOWN, HANG, Step
 
 GUARDED = Policy(timeout=10, retry=None, breaker=Breaker(consecutive=3))
@@ -155,3 +160,58 @@ async def test_a_timeout_inside_a_cancelling_block_still_counts(connect, witness
             await client.read()
     await asyncio.sleep(0.01)
     assert isinstance((await client.read()).error, hedgerow.CircuitOpen)
+
+
+@pytest.mark.parametrize("kind", ["put", "write"])
+async def test_a_fallback_covers_a_write_only_from_a_pattern_that_names_it(adapter, connect, witness, kind):
+    witness.script(then=DOWN)
+    policy = Policy(retry=None, fallback=lambda error: fallback_value(adapter, "queued"))
+    assert (await connect(policy).call(kind, "")).answer == "unavailable"
+    assert (await connect({adapters.pattern(adapter, kind): policy}).call(kind, "")).text == "queued"
+
+
+def test_a_fault_that_arrives_as_an_impatient_callers_time_runs_out_is_not_counted():
+    route = route_of(Policy(timeout=5, breaker=Breaker(consecutive=3)))
+    world = World(lambda run, attempt: (0.16, Outcome("status", 502)))
+    for number in range(20):
+        world.call(route, number, timeout=0.18)
+    patient = [world.call(route, 30 + number, timeout=5) for number in range(4)]
+    world.play()
+    assert [run.engine.reason == "breaker" for run in (world.runs[19], patient[0], patient[-1])] == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_threads_that_race_for_a_probe_all_find_the_healthy_replica():
+    settings = Breaker(consecutive=1, cooldown=1e-6)
+    route = route_of(Policy(retry=None, breaker=settings), replicas=2)
+
+    def call(_):
+        engine = engine_of(route)
+        if attempt := engine.advance(time.monotonic()):
+            sick = attempt.replica.address == "r0"
+            engine.report(attempt, Outcome("status", 503) if sick else Outcome("ok"), time.monotonic())
+        return engine.reason
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            reasons = set(pool.map(call, range(2000)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert reasons == {"ok", "not_retryable"}
+
+
+def test_it_probes_at_once_when_its_channel_turns_ready():
+    class Channel(Replicas):
+        def is_ready(self, address):
+            return world.now > 2
+
+    world = World(lambda run, attempt: (0.001, Outcome("ok") if world.now > 2 else Outcome("status", 503)))
+    route = route_of(GUARDED, replicas=Channel(["r0"]))
+    for number in range(40):
+        world.call(route, number / 10)
+    assert [run.engine.reason for run in world.play().runs[20:22]] == ["breaker", "ok"]

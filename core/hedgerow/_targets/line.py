@@ -220,7 +220,7 @@ class Lines:
             if line := self.open.get((OUTAGE, None)):
                 # Under overload successes and failures alternate, and the line must still mostly rest.
                 line.held_until = min(line.held_until, line.refused_at + _CATCH_UP)
-                line.widen(1)
+                line.widen(RATE_LIMIT.widening)
                 line.dispatch(now)
 
 
