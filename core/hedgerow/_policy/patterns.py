@@ -28,7 +28,7 @@ def check_pattern(pattern: object) -> None:
         pattern == "*" or GRPC_PATTERN.fullmatch(pattern) or _HTTP.fullmatch(pattern)
     ):
         raise ConfigError(
-            f"malformed pattern {pattern!r}; expected 'pkg.Service/Method', 'pkg.Service/*', "
+            f"malformed pattern {pattern!r:.200}; expected 'pkg.Service/Method', 'pkg.Service/*', "
             "'GET /items/*' (a '*' stands for a whole method or path segment) or '*'"
         )
 

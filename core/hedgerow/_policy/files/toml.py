@@ -42,7 +42,7 @@ def _settings(kind: Any, table: dict[str, Any], prefix: str) -> Any:
     values = {}
     for name, value in table.items():
         if name not in names:
-            raise ConfigError(f"{prefix}{name} is not a setting; {_advice(kind, name, names)}")
+            raise ConfigError(f"{prefix}{name:.200} is not a setting; {_advice(kind, name, names)}")
         values[name] = _value(name, value, prefix + name)
     try:
         return kind(**values)
