@@ -161,6 +161,7 @@ async def test_a_demoted_primary_is_left_for_the_new_one(stack, kind, store, wor
     work.proceed.set()
     assert (await running).means("ok") and (await server.ask()).means("ok") and len(work.runs) == 2
     assert "READONLY" in caplog.text
+    await eventually(lambda: store.dump().count("answered") == 2)
 
 
 @redis_only
