@@ -4,7 +4,7 @@ VENV ?= .venv
 WORKERS ?= 8
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-lowest lint bench traces protos
+.PHONY: demo test test-lowest lint bench traces protos reference
 
 demo: $(VENV)/.demo protos
 	$(BIN)/python -m examples.demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.test protos
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.test
+	$(BIN)/python docs/reference.py
 
 bench: $(VENV)/.bench protos
 	$(BIN)/python -m benchmarks $(ARGS)

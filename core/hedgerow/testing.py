@@ -55,6 +55,18 @@ def virtual_clock() -> Iterator[VirtualClock]:
 
 @dataclass(frozen=True)
 class AttemptRecord:
+    """One attempt, as `record_attempts` gives it.
+
+    Args:
+        name: The gRPC method, the HTTP method with its pattern's path, or the function.
+        target: The dependency's name.
+        number: From 1.
+        kind: "first", "retry" or "hedge".
+        outcome: "ok", "failed" or "cancelled".
+        status: The HTTP status or gRPC code, if one came.
+        stop_reason: Why the attempt's call ended.
+    """
+
     name: str
     target: str
     number: int
@@ -62,7 +74,6 @@ class AttemptRecord:
     outcome: str
     status: int | str | None
     stop_reason: StopReason
-    """Why the attempt's call ended."""
 
 
 @contextlib.contextmanager
