@@ -7,7 +7,6 @@ import pytest
 from opentelemetry import trace
 
 import hedgerow
-from hedgerow._runtime.executor import ThreadPoolExecutor
 from hedgerow.testing import virtual_clock
 
 
@@ -58,7 +57,7 @@ def test_a_pools_jobs_inherit_the_deadline_and_the_trace(spans):
     def look(_=None):
         return hedgerow.remaining() is not None, trace.get_current_span().is_recording()
 
-    with ThreadPoolExecutor(1) as ours, concurrent.futures.ThreadPoolExecutor(1) as plain:
+    with hedgerow.ThreadPoolExecutor(1) as ours, concurrent.futures.ThreadPoolExecutor(1) as plain:
         with hedgerow.deadline(60), spans.provider.get_tracer("test").start_as_current_span("outer"):
             assert [ours.submit(look).result(), *ours.map(look, [1])] == [(True, True)] * 2
             assert plain.submit(look).result() == (False, False)

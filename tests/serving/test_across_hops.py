@@ -9,6 +9,8 @@ import pytest
 import requests
 from opentelemetry import propagate, trace
 from opentelemetry.propagators.aws import AwsXRayPropagator
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import hedgerow
 from hedgerow import Budget, Policy, Retry
@@ -285,6 +287,20 @@ async def test_a_server_span_says_which_limit_bound_it(kind, spans):
         for span in spans.ended
     ]
     assert limits == [("caller", 3), ("server", 8)]
+
+
+async def test_the_time_left_is_measured_and_exemplars_name_the_server_span(kind, spans):
+    reader = InMemoryMetricReader()
+    providers = {"tracer_provider": spans.provider, "meter_provider": MeterProvider([reader])}
+    async with serving(kind, lambda: None, **providers) as ask:
+        await ask([(TIMEOUT, "3000")])
+        await eventually(lambda: spans.ended)
+    metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    points = {metric.name: metric.data.data_points[0] for metric in metrics}
+    duration = "rpc.server.call.duration" if kind in GRPC_KINDS else "http.server.request.duration"
+    assert points["hedgerow.deadline.remaining"].sum == pytest.approx(2.98)
+    for name in (duration, "hedgerow.deadline.remaining"):
+        assert [exemplar.span_id for exemplar in points[name].exemplars] == [spans.ended[0].context.span_id]
 
 
 async def test_a_fixed_limit_refuses_with_a_digest_of_the_request(kind):

@@ -123,8 +123,10 @@ current_scope: ContextVar[Scope] = ContextVar("hedgerow.scope", default=_EMPTY)
 
 def leave(token: Token[Scope]) -> None:
     # An abandoned generator is closed in some other context, where there is nothing to restore.
-    with contextlib.suppress(ValueError):
+    try:  # noqa: SIM105 (this is on every request's path)
         current_scope.reset(token)
+    except ValueError:
+        pass
 
 
 def remaining() -> float | None:

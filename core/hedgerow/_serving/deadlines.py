@@ -105,11 +105,19 @@ class HandlerTime(Hop):
             self._late_from = instant - min(seconds / 10, _LATE_WINDOW)
 
     def shorten(self, seconds: float) -> None:
-        """Add a limit of the server's own, `seconds` from now."""
+        """Add a limit of the server's own.
+
+        Args:
+            seconds: From now.
+        """
         self._limit("server", seconds, clock.now())
 
     def caller_allows(self, seconds: float) -> None:
-        """Add a timeout that the caller stated outside its headers, `seconds` from now."""
+        """Add a timeout that the caller stated outside its headers.
+
+        Args:
+            seconds: From now.
+        """
         self._caller_stated = True
         self._limit("caller", seconds, clock.now())
 

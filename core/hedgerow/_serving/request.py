@@ -97,7 +97,11 @@ class Request(HandlerTime):
             self._telemetry.limited(self.deadline, self.source, now)
 
     def admit(self, *, pooled: bool = False) -> None:
-        """Take a place, or be refused. `pooled` says that the handler will wait for a thread."""
+        """Take a place under the server's limit, or be refused.
+
+        Args:
+            pooled: Whether the handler will wait for a thread of a pool.
+        """
         limiter = self._server.limiter
         if limiter is not None and not self.expired():  # one that is out of time is refused anyway
             route = f"{self._method} {self._path}" if self._server.protocol == "http" else self._path[1:]
@@ -112,7 +116,11 @@ class Request(HandlerTime):
                 self._refuse_for_overload()
 
     async def admit_on_loop(self, *, pooled: bool = False) -> None:
-        """As `admit`, for a request that arrived on an event loop, whose backlog counts too."""
+        """As `admit`, for a request that arrived on an event loop, whose backlog counts too.
+
+        Args:
+            pooled: Whether the handler will wait for a thread of a pool.
+        """
         if (limiter := self._server.limiter) is not None:
             verdict = limiter.hold(repeat=self.previous_attempts > 0, deadline=self.deadline)
             if verdict is None or await verdict:
@@ -128,7 +136,12 @@ class Request(HandlerTime):
         self.refusal = answers.OVERLOADED.answer(protocol, self.answer_headers(None, headers))
 
     def begin(self, name: str, describe: Callable[[], spans.Attributes]) -> None:
-        """Make this the ambient request, and start the span `name`. `describe` gives its attributes."""
+        """Make this the ambient request, and start its span.
+
+        Args:
+            name: The span's name.
+            describe: Gives the span's attributes. It is called only if there is an SDK.
+        """
         if self._server.protocol == "grpc" and (release_key := current_release.get()):
             release_key()  # it is set only while a keyed handler runs, so this server is inside that
             raise ConfigError("IdempotencyInterceptor must be after ServerInterceptor")
@@ -164,7 +177,10 @@ class Request(HandlerTime):
     ) -> Sequence[tuple[str, Value | str]]:
         """The headers or trailers to send with the handler's own answer: `headers` itself if none changes.
 
-        `status` is None while it is not known. `error` is the one that the handler is dealing with, if any.
+        Args:
+            status: The answer's, or None while that is not known.
+            headers: Those that the handler set.
+            error: The one that the handler is dealing with, if any.
         """
         names = {name.lower() for name, _ in headers}
         dropped, added = names & answers.ABOUT_REFUSAL, []
@@ -204,11 +220,19 @@ class Request(HandlerTime):
         return latest.wait if related else None, latest.stop
 
     def recognizes(self, error: BaseException) -> bool:
-        """Whether `answer_for` would give an answer."""
+        """Whether `answer_for` would give an answer.
+
+        Args:
+            error: One that left the handler.
+        """
         return answers.trouble_behind(error) is not None
 
     def answer_for(self, error: BaseException) -> ErrorAnswer | None:
-        """The answer to give for an uncaught error, which is logged. None leaves it to the framework."""
+        """The answer to give for an uncaught error, which is logged. None leaves it to the framework.
+
+        Args:
+            error: One that left the handler.
+        """
         trouble = answers.trouble_behind(error)
         if trouble is None:
             return None
@@ -218,7 +242,11 @@ class Request(HandlerTime):
         return answer
 
     def log_unheard(self, error: BaseException) -> None:
-        """Log an error that the handler raised after the framework had stopped waiting for it."""
+        """Log an error that the handler raised after the framework had stopped waiting for it.
+
+        Args:
+            error: One that left the handler.
+        """
         answers.log_uncaught(self._name, "its caller was no longer waiting", error)
 
     def answer_late(self) -> ErrorAnswer:
@@ -232,7 +260,11 @@ class Request(HandlerTime):
         return answer._replace(headers=answers.advice(protocol, wait, stop))
 
     def responding(self, *, own: bool) -> None:
-        """An answer is about to be sent. After the handler's `own`, its body may take any time."""
+        """An answer is about to be sent.
+
+        Args:
+            own: Whether it is the handler's. The deadline then lapses, so its body may take any time.
+        """
         if self._telemetry is not None:
             self._telemetry.mark(shed=self._shed, replayed=self.replayed)
         self._release()
@@ -251,12 +283,24 @@ class Request(HandlerTime):
         route: str | None = None,
         name: str | None = None,
     ) -> None:
-        """End the span and count the request, once. `route` and `name` are for what routing found out."""
+        """End the span and count the request, once.
+
+        Args:
+            status: The answer's, or None if there was none.
+            error: One that was left to the framework.
+            route: The template of the route that matched.
+            name: A better name for the span, now that the route is known.
+        """
         if self._telemetry is not None:
             self._telemetry.end(status, error, route, name, shed=self._shed, replayed=self.replayed)
 
     def end(self, status: Status | None, *, cancelled: bool = False) -> None:
-        """The handler is over, and the deadline lapses: at once, unless it timed out or was `cancelled`."""
+        """The handler is over, and the deadline lapses: at once, unless it timed out or was cancelled.
+
+        Args:
+            status: The answer's, or None if there was none.
+            cancelled: Whether the handler was cancelled, or its caller answered for it.
+        """
         self._release()
         if self.phase in (Phase.ARRIVED, Phase.RUNNING):
             if self.deadline < NEVER and (cancelled or (status in OUT_OF_TIME and self.nearly_expired())):

@@ -1,9 +1,10 @@
 """The span and the metrics of one incoming request."""
 
+import functools
 from collections.abc import Mapping
 
 from opentelemetry import context, propagate, trace
-from opentelemetry.propagators.textmap import Getter
+from opentelemetry.propagators.textmap import Getter, TextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
 from hedgerow._base import clock, wire
@@ -44,10 +45,14 @@ def _extract(headers: wire.Headers) -> context.Context:
     return propagate.extract(headers, getter=_ANY_CASE)
 
 
+@functools.lru_cache(1)
+def _fields(propagator: TextMapPropagator) -> frozenset[str]:
+    return frozenset(map(str.lower, propagator.fields))
+
+
 def callers_context(headers: wire.Headers) -> context.Context | None:
     """The trace to pass on when there is no span of ours, if the caller sent one."""
-    fields = propagate.get_global_textmap().fields
-    return None if headers.keys().isdisjoint(map(str.lower, fields)) else _extract(headers)
+    return None if _fields(propagate.get_global_textmap()).isdisjoint(headers) else _extract(headers)
 
 
 def foreign_span(earlier: "RequestTelemetry | None") -> trace.Span | None:
@@ -125,6 +130,8 @@ class RequestTelemetry:
             # Exemplars name the span of the context that they are given.
             within = self.context if self._span is None else trace.set_span_in_context(self._span)
             metrics.server[protocol].record(clock.now() - self._arrived, labels | result, within)
+            if self._time_left is not None:
+                metrics.time_left.record(self._time_left, labels, within)
             if shed:
                 metrics.shed.add(1, labels, within)
             if replayed:

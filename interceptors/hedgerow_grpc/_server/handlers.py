@@ -4,7 +4,7 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
-from hedgerow_grpc._server.methods import Behavior as Behavior
+from hedgerow_grpc._server.methods import Behavior
 from hedgerow_grpc._server.served import Served
 
 # Stands for the end of a stream, or for no response at all.

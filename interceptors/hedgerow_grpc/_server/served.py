@@ -8,7 +8,6 @@ import grpc
 
 from hedgerow.adapter import ErrorAnswer, Request, Server, read_headers
 from hedgerow_grpc._server.methods import Handler, safety_of
-from hedgerow_grpc._server.methods import behavior_of as behavior_of
 
 Pair = tuple[str, str | bytes]
 
