@@ -556,7 +556,12 @@ async def test_repeats_of_a_header_are_read_up_to_a_limit_and_all_reach_the_appl
 
 
 def sleepy_site():
-    return application("starlette-inside", Sleeper().handle)
+    sleeper = Sleeper()
+
+    async def handler():
+        return await sleeper.handle() if sleeper.state == "new" else Reply(await sleeper.fate())
+
+    return application("starlette-inside", handler)
 
 
 def test_a_route_is_cancelled_under_granians_own_task_type():
@@ -566,6 +571,8 @@ def test_a_route_is_cancelled_under_granians_own_task_type():
     with subprocess.Popen(command) as granian:
         try:
             wait_for_port(port)
-            assert httpx.get(f"http://127.0.0.1:{port}", headers=SHORT, timeout=60).status_code == 504
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False, timeout=60) as client:
+                assert client.get("/", headers=SHORT).status_code == 504
+                assert client.get("/").text == "cancelled"
         finally:
             granian.terminate()

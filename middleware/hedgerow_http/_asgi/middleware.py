@@ -68,21 +68,23 @@ class HedgerowMiddleware:
         hear_framework_errors()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        server = self._server
         if scope["type"] != "http":
             await self.app(scope, receive, send)
         elif RESPONDER in scope:  # a mounted application has the middleware too
-            scope[RESPONDER].shorten(inner_timeout(server))
+            scope[RESPONDER].shorten(inner_timeout(self._server))
             await self.app(scope, receive, send)
-        elif not isinstance(task := asyncio.current_task(), asyncio.Task):
-            # granian can run requests in a task type of its own, which cannot be cancelled.
-            await asyncio.create_task(self(scope, receive, send))
+        elif type(asyncio.current_task()) is asyncio.Task:
+            await self._serve(scope, receive, send)
         else:
-            responder = Responder(server, scope, receive, send)
-            if server.limiter and not self._health_paths.match(scope["path"], scope.get("root_path", "")):
-                await responder.request.admit_on_loop()
-            scope[RESPONDER] = responder
-            try:
-                await responder.run(self.app, task)
-            finally:
-                scope.pop(RESPONDER, None)
+            # granian can run requests in a hollow subclass, which cannot be cancelled or even inspected.
+            await asyncio.create_task(self._serve(scope, receive, send))
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        responder = Responder(self._server, scope, receive, send)
+        if self._server.limiter and not self._health_paths.match(scope["path"], scope.get("root_path", "")):
+            await responder.request.admit_on_loop()
+        scope[RESPONDER] = responder
+        try:
+            await responder.run(self.app)
+        finally:
+            scope.pop(RESPONDER, None)

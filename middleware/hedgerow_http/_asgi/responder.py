@@ -78,9 +78,8 @@ class Responder:
         self._send = send
         self._held: list[Message] = []
 
-    async def run(self, app: App, task: asyncio.Task[object]) -> None:
+    async def run(self, app: App) -> None:
         request, error, cancelled = self.request, None, False
-        self._task = task
         request.begin(span_name(self._scope["method"]), self._describe)
         try:
             if request.refusal:
@@ -99,7 +98,9 @@ class Responder:
             request.leave()
 
     async def _run_app(self, app: App) -> None:
-        task, cancelling = self._task, self._task.cancelling()
+        task = asyncio.current_task()
+        assert task is not None
+        self._task, cancelling = task, task.cancelling()
         self._watch.on_body_end = self._body_ended
         self._arm()
         try:
