@@ -84,8 +84,8 @@ def httpx_rows(client):
     return [
         Row(client, "traced", "every span sampled", "traced-peer", both, 1.0),
         Row(client, "deadline", "the same with a deadline", "traced-peer", f"{both}, with none", 1.0),
-        Row(client, "untraced", "no SDK", "untraced-peer", "httpx-retries"),
-        Row(client, "hedging", "no SDK, hedging policy", "untraced-peer", "httpx-retries"),
+        Row(client, "untraced", "no SDK", "bare", "the bare call itself"),
+        Row(client, "hedging", "no SDK, hedging policy", "bare", "the bare call itself"),
     ]
 
 
@@ -189,7 +189,6 @@ def httpx_calls(address, asynchronous):
         "deadline": hedgerow_http.intercept_client(client(), Policy(timeout=5), tracer_provider=provider),
         "traced-peer": client(transport=httpx_retries.RetryTransport(traced)),
         "untraced": hedgerow_http.intercept_client(client()),
-        "untraced-peer": client(transport=httpx_retries.RetryTransport()),
         "hedging": hedgerow_http.intercept_client(client(), NEVER_HEDGES),
     }
     return {name: functools.partial(each.get, f"http://{address}/bare/1") for name, each in clients.items()}
@@ -232,7 +231,9 @@ async def measure(rows, rounds):
             variants = {name: run for name, run in costs_of(client, address).items() if name in needed}
             costs = await paired_rounds(variants, rounds)
         bare = statistics.median(costs["bare"])
-        results += [(row, bare, added(costs, row.variant), added(costs, row.peer)) for row in chosen]
+        for row in chosen:
+            theirs = bare if row.peer == "bare" else added(costs, row.peer)
+            results.append((row, bare, added(costs, row.variant), theirs))
     return results
 
 
