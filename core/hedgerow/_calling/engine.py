@@ -117,9 +117,10 @@ class Engine:
 
     def hint_left(self, now: float) -> float | None:
         """What is left of the wait that this call was told."""
-        until = self._held_until
+        until, breaker = self._held_until, self.route.policy.breaker
         if len(replicas := self.route.replicas()) > 1 and self.attempts:
-            until = max(until, min(replica.held_until for replica in replicas))
+            allowed = (each for each in replicas if breaker is None or each.circuit(breaker).allows(now))
+            until = max(until, min((replica.held_until for replica in allowed), default=until))
         return until - now if until > now else None
 
     # Starting an attempt

@@ -75,14 +75,13 @@ class Turn:
             return "attempts"
         if reason := self._wait(ticket, now + own_wait, deadline, now):
             return reason
-        budget = self._route.budget
-        if (
-            budget is not None
-            and budget.adaptive
-            and not self._lines.pay(ticket, lambda: budget.withdraw(now))
-        ):
-            return "budget"
-        return None
+        if (budget := self._route.budget) is None:
+            return None
+        if budget.adaptive:
+            return None if self._lines.pay(ticket, lambda: budget.withdraw(now)) else "budget"
+        return (
+            None if self._route.patient or budget.left(now) >= 1 else "budget"
+        )  # it pays when its turn comes
 
     def after_outage(
         self, attempt: AttemptState, own_wait: float, deadline: float, now: float
