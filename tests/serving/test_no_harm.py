@@ -207,7 +207,8 @@ async def test_a_browser_that_leaves_changes_nothing(kind, bare, headers, option
 
 
 @pytest.mark.parametrize("kind", ["asgi-inside", "aiohttp"])
-async def test_nothing_is_closed_under_a_running_thread(kind, bare):
+@pytest.mark.parametrize("wait", [lambda work: work, asyncio.gather], ids=["await", "gather"])
+async def test_nothing_is_closed_under_a_running_thread(kind, bare, wait):
     events, answered = [], threading.Event()
 
     def query():
@@ -217,7 +218,7 @@ async def test_nothing_is_closed_under_a_running_thread(kind, bare):
 
     async def report():
         try:
-            await asyncio.to_thread(query)
+            await wait(asyncio.to_thread(query))
         finally:
             events.append("closed")
 
@@ -226,6 +227,23 @@ async def test_nothing_is_closed_under_a_running_thread(kind, bare):
         answered.set()
         await eventually(lambda: len(events) == 2)
     assert events == ["used", "closed"]
+
+
+@pytest.mark.parametrize("kind", ["asgi-inside", "aiohttp"])
+async def test_a_browser_that_leaves_does_not_cancel_a_task_that_others_share(kind, bare):
+    token, waiting = asyncio.get_running_loop().create_future(), []
+
+    async def page():
+        waiting.append(True)
+        await token
+
+    async with serving(kind, page, bare=bare) as ask:
+        leaving, staying = asyncio.create_task(ask()), asyncio.create_task(ask())
+        await eventually(lambda: len(waiting) == 2)
+        leaving.cancel()
+        await asyncio.sleep(0.2)  # a departure is noticed well within this
+        token.set_result(None)
+        assert (await staying).answer == "ok"
 
 
 @pytest.mark.parametrize("kind", GRPC_KINDS)

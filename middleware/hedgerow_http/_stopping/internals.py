@@ -29,16 +29,17 @@ def lost_its_route(error: BaseException) -> bool:
     return type(error) is RuntimeError and error.args == ("No response returned.",)
 
 
-def waits_for_thread(task: asyncio.Task[object]) -> bool:
-    """Cancelling such a task would close what the thread is using, such as a session from `Depends`.
+def waits_for_thread(waiter: object) -> bool:
+    """For a task or future. Cancelling it would close what the thread is using, such as a session.
 
     anyio shields the wait, but up to 4.16 its shield does not hold against asyncio's own cancellation.
     """
-    state = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {}).get(task)
+    state = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {}).get(waiter)
     if getattr(getattr(state, "cancel_scope", None), "shield", False):
         return True
-    # `to_thread` and `run_in_executor` wait for a future that is chained to the executor's.
-    callbacks = getattr(getattr(task, "_fut_waiter", None), "_callbacks", None) or ()
-    return any(
-        getattr(callback, "__qualname__", "").startswith("_chain_future.") for callback, _ in callbacks
-    )
+    # `to_thread` and `run_in_executor` give a future that is chained to the executor's.
+    for callback, _ in getattr(waiter, "_callbacks", None) or ():
+        if getattr(callback, "__qualname__", "").startswith("_chain_future."):
+            return True
+    awaited = (getattr(waiter, "_fut_waiter", None), *getattr(waiter, "_children", ()))  # those of `gather`
+    return any(waits_for_thread(each) for each in awaited if each is not None)
