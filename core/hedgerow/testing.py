@@ -9,7 +9,7 @@ from hedgerow._base.outcome import CANCELLED, StopReason
 from hedgerow._base.shared import reset as _reset
 from hedgerow._base.validation import check_number
 from hedgerow._calling.call import AnyCall, observers
-from hedgerow._calling.spans import outcome_name
+from hedgerow._calling.endings import outcome_name
 
 __all__ = ["AttemptRecord", "VirtualClock", "record_attempts", "reset", "virtual_clock"]
 

@@ -19,8 +19,6 @@ from opentelemetry.instrumentation.grpc import (
 )
 from opentelemetry.instrumentation.httpx import HTTPXClientInstrumentor
 from opentelemetry.propagators.composite import CompositePropagator
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from starlette.responses import Response
@@ -29,35 +27,12 @@ import hedgerow_grpc
 import hedgerow_http
 from hedgerow import Breaker, Hedge, Policy, Retry, Shedding
 from hedgerow._base import shared
-from hedgerow._telemetry.metrics import LABEL_SETS
+from hedgerow._telemetry.labels import LABEL_SETS
 from protos.witness_pb2 import Note
 from tests.grpc.test_streams import drain
 from tests.support import adapters, eventually
 from tests.support.servers import KINDS, serving, uvicorn_serving
 from tests.support.witness import DOWN, OK, Step
-
-
-class Meters:
-    def __init__(self):
-        self._reader = InMemoryMetricReader()
-        self.provider = MeterProvider([self._reader], shutdown_on_exit=False)
-
-    def points(self, name):
-        scopes = self._reader.get_metrics_data().resource_metrics[0].scope_metrics
-        metrics = [metric for scope in scopes for metric in scope.metrics if metric.name == name]
-        return [point for metric in metrics for point in metric.data.data_points]
-
-    def by(self, name, label):
-        totals = {}
-        for point in self.points(name):
-            key = point.attributes.get(label)
-            totals[key] = totals.get(key, 0) + (point.count if hasattr(point, "count") else point.value)
-        return totals
-
-
-@pytest.fixture
-def meters():
-    return Meters()
 
 
 def check_three_attempts(adapter, spans):
@@ -70,6 +45,9 @@ def check_three_attempts(adapter, spans):
     def column(name):
         return [span.attributes.get(name) for span in attempts]
 
+    name = "witness.Witness/Read" if adapter in adapters.GRPC else "GET"
+    assert [span.name for span in attempts] == [name, f"{name} (retry)", f"{name} (retry)"]
+    assert column("hedgerow.deadline.source") == ["policy"] * 3
     assert column("hedgerow.attempt.number") == [1, 2, 3]
     assert column("hedgerow.attempt.kind") == ["first", "retry", "retry"]
     assert column("hedgerow.attempt.outcome") == ["failed", "failed", "ok"]
@@ -79,7 +57,7 @@ def check_three_attempts(adapter, spans):
     assert attempts[1].start_time - attempts[0].end_time >= 0.045e9
     if adapter in adapters.GRPC:
         assert column("rpc.status_code") == ["UNAVAILABLE", "UNAVAILABLE", "OK"]
-        assert column("rpc.method") == [span.name for span in attempts] == ["witness.Witness/Read"] * 3
+        assert column("rpc.method") == ["witness.Witness/Read"] * 3
     else:
         assert column("http.request.resend_count") == [None, 1, 2]
         assert column("error.type") == ["503", "503", None]
@@ -175,8 +153,10 @@ async def test_no_secret_reaches_a_span_metric_or_log(adapter, connect, witness,
     await connect(to=to, meter_provider=meters.provider).read("secret", headers=headers, **options)
     logged = [record.message for record in caplog.records if record.name == "hedgerow"]
     assert ["retrying" in line for line in logged] == [True, True, False] and "(attempts)" in logged[2]
-    points = meters.points("hedgerow.attempts") + meters.points("http.client.request.duration")
-    assert "secret" not in str([logged, [span.to_json() for span in spans.ended], points])
+    records = [vars(record) for record in caplog.records if record.name == "hedgerow"]
+    for record in records:
+        del record["pathname"]
+    assert "secret" not in str([records, [span.to_json() for span in spans.ended], meters.metrics()])
 
 
 @pytest.mark.parametrize("adapter", ["grpc-plain", "grpc-aio", "httpx-async", "requests"])
@@ -231,8 +211,9 @@ async def test_arbitrary_hosts_paths_and_methods_stay_bounded(meters, monkeypatc
         await client.request(f"M{number}", f"http://host{number}.test/{number}")
     assert len(shared.everything()) <= before + 1024 + 10
     assert len(meters.points("http.server.request.duration")) == 1
-    for name in ("http.client.request.duration", "hedgerow.attempts", "hedgerow.budget.remaining"):
-        assert 0 < len(meters.points(name)) <= LABEL_SETS + 1
+    for metric in meters.metrics():
+        kinds = 3 if metric.name == "hedgerow.line.waiting" else 1
+        assert len(metric.data.data_points) <= kinds * (LABEL_SETS + 1), metric.name
     assert sum(meters.by("hedgerow.attempts", None).values()) == 2000
 
 

@@ -33,6 +33,12 @@ OUT_OF_TIME: frozenset[Status] = frozenset({"DEADLINE_EXCEEDED", 504})
 RATE_LIMITED: frozenset[Status] = frozenset({"RESOURCE_EXHAUSTED", 429})
 UNAVAILABLE: frozenset[Status] = frozenset({"UNAVAILABLE", 502, 503, 529})
 STILL_RUNNING: frozenset[Status] = frozenset({"ABORTED", 409})
+# Answers that blame the caller.
+CALLERS_FAULT: set[Status] = {
+    *(status for status in range(400, 500) if status not in (408, 424, 429)),
+    *("INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "FAILED_PRECONDITION"),
+    *("OUT_OF_RANGE", "UNIMPLEMENTED", "UNAUTHENTICATED", "ABORTED"),
+}
 
 Result = Literal[
     "ok",

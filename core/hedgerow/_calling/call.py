@@ -20,15 +20,17 @@ from hedgerow._base.outcome import (
 )
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.client import Client
+from hedgerow._calling.endings import blames_the_caller, call_failure
 from hedgerow._calling.engine import Engine
 from hedgerow._calling.limits import Limits
 from hedgerow._calling.sender import Description, Failure, Reply, Sender
-from hedgerow._calling.spans import CallTelemetry, failure_name
+from hedgerow._calling.spans import CallTelemetry
 from hedgerow._policy.settings import Policy
 from hedgerow._runtime.scope import current_scope
 from hedgerow._runtime.waiter import Waiter
 from hedgerow._targets.tenants import tenant_of
 from hedgerow._telemetry import log
+from hedgerow._telemetry.failures import failure_name
 from hedgerow._telemetry.propagation import trace_headers
 
 AnySender = TypeVar("AnySender", bound=Sender, covariant=True)
@@ -138,7 +140,7 @@ class Call(Generic[AnySender]):
         if self.client.telemetry.active():
             self._observer = CallTelemetry(self, self.client.telemetry, clock.now())
         if self.route.safety_fix is not None and self.route.policy.hedge is not None:
-            log.undeclared(self.route.name, "hedged", self.route.safety_fix)
+            log.undeclared(self._subject(), "hedged", self.route.safety_fix)
 
     def start_attempt(self) -> LiveAttempt | None:
         if self.engine.attempts:
@@ -179,10 +181,8 @@ class Call(Generic[AnySender]):
         elif self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
         if engine.reason is None and not engine.running:
-            failure = failure_name(outcome, attempt.error)
-            log.retrying(
-                self.route.name, self.route.target.name, attempt.number, failure, engine.wake_at - now
-            )
+            failure = failure_name(self.route.operation.protocol, outcome, attempt.error)
+            log.retrying(self._subject(), attempt.number, attempt.replica, failure, engine.wake_at - now)
         return [] if answers and len(self.attempts) == 1 else self._needless_replies()
 
     def pause(self) -> float:
@@ -232,7 +232,7 @@ class Call(Generic[AnySender]):
         engine = self.engine
         assert engine.reason is not None
         if served:
-            log.fell_back(self.route.name, self.route.target.name)
+            log.fell_back(self._subject())
             if self._hop is not None:
                 self._hop.latest = None
         self._end(engine.reason, engine.last.outcome if engine.last else None, error, fell_back=served)
@@ -354,22 +354,28 @@ class Call(Generic[AnySender]):
         self, give_up: GiveUp, outcome: Outcome | None, error: Exception | None, value: object
     ) -> None:
         """Tell the error, the handler and the log why the call ended."""
-        name, target, reason = self.route.name, self.route.target.name, give_up.reason
-        log.gave_up(name, target, reason, give_up.attempts, failure_name(outcome, error))
+        subject, reason = self._subject(), give_up.reason
+        failure = call_failure(self, reason, outcome, error)
+        if not blames_the_caller(self.route, outcome):
+            log.gave_up(subject, reason, give_up.attempts, failure)
         if outcome is not None and outcome.result in ("local", "relayed"):
             return  # not this call's to explain, and an inner call's mark must stay
         mark(error or value, give_up)
         if error is not None:
-            limit = self.limits.describe() if reason == "deadline" else ""
-            add_note(error, f"hedgerow: {name} {log.explain(reason, give_up.attempts)}{limit}")
+            limit = self.limits.describe() if "hedgerow.deadline.source" in failure else ""
+            add_note(error, f"hedgerow: {subject.name} {log.explain(reason, give_up.attempts)}{limit}")
         rate_limited = outcome is not None and outcome.rate_limited
         if self._hop is not None:
             self._hop.latest = give_up
             self._hop.rate_limited |= rate_limited
         if reason == "unsafe" and self.route.safety_fix is not None:
-            log.undeclared(name, "retried", self.route.safety_fix)
+            log.undeclared(subject, "retried", self.route.safety_fix)
         elif reason == "unsafe" and rate_limited:
-            log.rate_limited_write(name, target)
+            log.rate_limited_write(subject)
+
+    def _subject(self) -> log.Subject:
+        observer = self._observer
+        return log.Subject(self.route.name, self.route.target.name, observer.context if observer else None)
 
     def _end(
         self, reason: StopReason, outcome: Outcome | None, error: Exception | None, fell_back: bool = False

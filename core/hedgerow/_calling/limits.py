@@ -6,6 +6,7 @@ from hedgerow._calling.history import AttemptState
 from hedgerow._calling.route import Route
 from hedgerow._calling.sender import Description
 from hedgerow._runtime.scope import Scope, Source
+from hedgerow._telemetry.log import LIMITS
 
 
 class Limits:
@@ -62,6 +63,6 @@ class Limits:
 
     def describe(self) -> str:
         """For the message of a timeout."""
-        if self.source != "default" or self._description.default_timeout is None:
-            return ""
+        if self.source != "default":
+            return f"; the limit was {LIMITS[self.source]}"
         return " (Hedgerow's default limit of 30 s; give a timeout, or Policy(timeout=math.inf) for none)"

@@ -1,35 +1,24 @@
-"""The spans and metrics of one call."""
+"""The spans of one call. Nothing is worked out for a span that is not sampled, beyond what samplers read."""
 
 import functools
+import time
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
+from opentelemetry.context import Context
 
 from hedgerow._base import clock
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Outcome, Status, StopReason
-from hedgerow._telemetry.providers import Protocol, Telemetry, end_span, result_attributes, type_name
+from hedgerow._calling import endings
+from hedgerow._calling.meters import CallMetrics
+from hedgerow._telemetry.providers import Protocol, Telemetry, end_span, result_attributes
 
 if TYPE_CHECKING:
     from hedgerow._calling.attempt import LiveAttempt
     from hedgerow._calling.call import AnyCall
 
 _CLIENT = trace.SpanKind.CLIENT
-# The code that a gRPC caller sees when no server gave one, by the attempt's result or the stop reason.
-_GRPC_CODES = {
-    "timeout": "DEADLINE_EXCEEDED",
-    "deadline": "DEADLINE_EXCEEDED",
-    "cancelled": "CANCELLED",
-    "breaker": "UNAVAILABLE",
-    "line_full": "UNAVAILABLE",
-    "no_replica": "UNAVAILABLE",
-}
-
-
-def _status(call: "AnyCall", outcome: Outcome) -> Status | None:
-    return outcome.status or (
-        _GRPC_CODES.get(outcome.result) if call.route.operation.protocol == "grpc" else None
-    )
 
 
 @functools.lru_cache(512)
@@ -37,62 +26,74 @@ def _succeeded(protocol: Protocol, status: Status | None) -> dict[str, Any]:
     return result_attributes(protocol, status, None) | {"hedgerow.attempt.outcome": "ok"}
 
 
-def outcome_name(outcome: Outcome) -> str:
-    return outcome.result if outcome.result in ("ok", "cancelled") else "failed"
-
-
-def failure_name(outcome: Outcome | None, error: BaseException | None) -> str | None:
-    if outcome is not None and outcome.result in ("ok", "cancelled"):
-        return None
-    if outcome is not None and outcome.status is not None and (outcome.result == "status" or error is None):
-        return str(outcome.status)
-    return None if error is None else type_name(error)
-
-
 class CallTelemetry:
-    __slots__ = ("_tracer", "_metrics", "_span", "context", "_started")
+    # Holds the span that speaks for the call: its own, or with `call_spans=False` its last attempt's.
+    context: Context | None = None
+    _span: trace.Span | None = None  # its own, if it is sampled
+    _dropped = False  # it has its own, which is not
+    # With `call_spans=False`, the attempt that is the last so far stays open for the call's attributes.
+    _last: tuple[trace.Span, dict[str, Any], int] | None = None
+    _metrics: CallMetrics | None = None
 
     def __init__(self, call: "AnyCall", telemetry: Telemetry, now: float) -> None:
-        self._tracer = telemetry.tracer
-        self._metrics = telemetry.metrics
+        self._tracer = tracer = telemetry.tracer
         self._started = now
-        if self._tracer is not None:
-            parent = context.get_current()  # the SDK would look it up three times
-            self._span = self._tracer.start_span("call " + call.route.name, parent)
-            self.context = trace.set_span_in_context(self._span, parent)
+        if telemetry.metrics is not None:
+            self._metrics = CallMetrics(call, telemetry.metrics)
+        if tracer is not None:
+            self._parent = context.get_current()  # the SDK would look it up three times
+            if call.client.call_spans:
+                span = tracer.start_span("call " + call.route.name, self._parent)
+                self._parent = self.context = trace.set_span_in_context(span, self._parent)
+                if span.is_recording():
+                    self._span = span
+                else:
+                    self._dropped = True
 
     def attempt_started(self, call: "AnyCall", attempt: "LiveAttempt") -> None:
         if self._tracer is None:
             return
+        if self._dropped and attempt.number == 1:  # the sampler has just decided on the same call
+            attempt.context = self._parent
+            return
+        state, name = attempt.state, call.route.name
+        if attempt.number > 1:
+            name = f"{name} ({state.kind})"
         attributes = call.sender.describe(attempt.replica, attempt.number)
-        attributes["hedgerow.attempt.number"] = attempt.number
-        attributes["hedgerow.attempt.kind"] = attempt.state.kind
-        if call.engine.deadline < NEVER:
-            attributes["hedgerow.deadline.remaining"] = call.engine.deadline - attempt.state.started
-        attempt.span = self._tracer.start_span(call.route.name, self.context, _CLIENT, attributes)
-        attempt.context = trace.set_span_in_context(attempt.span, self.context)
+        if self._span is not None:
+            _add_start(attributes, call, attempt)
+        span = self._tracer.start_span(name, self._parent, _CLIENT, attributes)
+        attempt.context = trace.set_span_in_context(span, self._parent)
+        if not call.client.call_spans:
+            self.context = attempt.context
+        if span.is_recording():
+            attempt.span = span
+            if self._span is None:
+                span.set_attributes(_add_start({}, call, attempt))
 
     def attempt_ended(self, call: "AnyCall", attempt: "LiveAttempt", outcome: Outcome) -> None:
-        if (
-            outcome.result == "ok" and self._metrics is None and attempt.span is not None
-        ):  # the common case, kept short
-            attempt.span.set_attributes(_succeeded(call.route.operation.protocol, outcome.status))
-            attempt.span.end()
+        if self._metrics is not None:
+            self._metrics.attempt_ended(call, attempt, outcome)
+        if (span := attempt.span) is None:
             return
-        name, failure = outcome_name(outcome), failure_name(outcome, attempt.error)
-        result = result_attributes(call.route.operation.protocol, _status(call, outcome), failure)
-        if (metrics := self._metrics) is not None:
-            described = call.sender.describe(attempt.replica, attempt.number)
-            if call.route.operation.protocol == "http" and outcome.result != "cancelled":
-                seconds = clock.now() - attempt.state.started
-                metrics.http_client.record(seconds, metrics.client_labels(described) | result)
-            kind = {"hedgerow.attempt.kind": attempt.state.kind, "hedgerow.attempt.outcome": name}
-            metrics.attempts.add(1, self._own_labels(call) | kind)
-        if attempt.span is not None:
-            result["hedgerow.attempt.outcome"] = name
+        if outcome.result == "ok":
+            result = _succeeded(call.route.operation.protocol, outcome.status)
+        else:
+            result = endings.attempt_result(call, attempt, outcome)
+            result["hedgerow.attempt.outcome"] = endings.outcome_name(outcome)
             if outcome.wait is not None:
                 result["hedgerow.attempt.wait_hint"] = outcome.wait
-            end_span(attempt.span, result)
+            if source := endings.timeout_source(call, attempt.state, outcome, clock.now()):
+                result["hedgerow.deadline.source"] = source
+        # A hedge's loser ends after the attempt that answers, and does not take its place.
+        lost = outcome.result == "cancelled" and call.engine.last not in (None, attempt.state)
+        if call.client.call_spans or lost:
+            end_span(span, result)
+            return
+        self.context = attempt.context
+        earlier, self._last = self._last, (span, result, time.time_ns())
+        if earlier is not None:
+            end_span(*earlier)
 
     def call_ended(
         self,
@@ -102,49 +103,46 @@ class CallTelemetry:
         error: Exception | None,
         fell_back: bool,
     ) -> None:
-        failure = None if reason == "ok" else failure_name(outcome, error)
+        span = self._span
+        if self._tracer is not None and self.context is None:  # no attempt was made that could speak for it
+            began = time.time_ns() - int((clock.now() - self._started) * 1e9)
+            span = self._tracer.start_span("call " + call.route.name, self._parent, start_time=began)
+            self.context = trace.set_span_in_context(span, self._parent)
         if self._metrics is not None:
-            self._count(call, reason, outcome, failure, fell_back)
-        if self._tracer is not None:
-            attributes: dict[str, Any] = {
-                "hedgerow.call.attempts": len(call.engine.attempts),
-                "hedgerow.call.stop_reason": reason,
-            }
-            if reason != "ok":
-                attributes["hedgerow.target"] = call.route.target.name
-            if fell_back:
-                attributes["hedgerow.call.fallback"] = True
-            elif failure is not None:
-                attributes["error.type"] = failure
-            end_span(self._span, attributes)
+            seconds = clock.now() - self._started
+            self._metrics.call_ended(call, seconds, reason, outcome, error, fell_back, self.context)
+        if span is not None:
+            end_span(span, _ending(call, reason, outcome, error, fell_back))
+        elif self._last is not None:
+            span, result, ended = self._last
+            end_span(span, _ending(call, reason, outcome, error, fell_back) | result, ended)
 
-    def _own_labels(self, call: "AnyCall") -> dict[str, Any]:
-        assert self._metrics is not None
-        attributes = {"hedgerow.target": call.route.target.name}
-        if call.route.operation.protocol == "grpc":
-            attributes["rpc.method"] = call.route.name
-        labels = self._metrics.target_labels(attributes)
-        self._metrics.targets.add(labels["hedgerow.target"])
-        return labels
 
-    def _count(
-        self,
-        call: "AnyCall",
-        reason: StopReason,
-        outcome: Outcome | None,
-        failure: str | None,
-        fell_back: bool,
-    ) -> None:
-        metrics, last = self._metrics, call.engine.last
-        assert metrics is not None
-        if call.route.operation.protocol == "grpc":
-            labels = metrics.client_labels(call.sender.describe(last.replica.address if last else None, 1))
-            code = _GRPC_CODES.get(reason) if outcome is None else _status(call, outcome)
-            labels |= result_attributes("grpc", code, failure)
-            metrics.rpc_client.record(clock.now() - self._started, labels)
-        if reason != "ok":
-            metrics.give_ups.add(1, self._own_labels(call) | {"hedgerow.call.stop_reason": reason})
-        elif last is not None and last.kind == "hedge":
-            metrics.hedges_won.add(1, self._own_labels(call))
-        if fell_back:
-            metrics.fallbacks.add(1, self._own_labels(call))
+def _add_start(attributes: dict[str, Any], call: "AnyCall", attempt: "LiveAttempt") -> dict[str, Any]:
+    attributes["hedgerow.attempt.number"] = attempt.number
+    attributes["hedgerow.attempt.kind"] = attempt.state.kind
+    if call.engine.deadline < NEVER:
+        attributes["hedgerow.deadline.remaining"] = call.engine.deadline - attempt.state.started
+        attributes["hedgerow.deadline.source"] = call.limits.source
+    return attributes
+
+
+def _ending(
+    call: "AnyCall", reason: StopReason, outcome: Outcome | None, error: Exception | None, fell_back: bool
+) -> dict[str, Any]:
+    engine = call.engine
+    attributes: dict[str, Any] = {
+        "hedgerow.call.attempts": len(engine.attempts),
+        "hedgerow.call.stop_reason": reason,
+    }
+    if reason != "ok":
+        attributes["hedgerow.target"] = call.route.target.name
+        attributes |= endings.call_failure(call, reason, outcome, error)
+    if fell_back:
+        attributes["hedgerow.call.fallback"] = True
+        attributes.pop("error.type", None)
+    if engine.unhedged is not None and (skipped := endings.skipped_hedge(call)):
+        attributes["hedgerow.hedge.skip_reason"] = skipped
+    if engine.turn is not None and engine.turn.waits:
+        attributes["hedgerow.line.wait"] = sum(engine.turn.waits.values())
+    return attributes

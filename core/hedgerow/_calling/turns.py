@@ -33,6 +33,7 @@ class Turn:
         self._ticket: Ticket | None = None
         self._patience = NEVER  # the seconds that it may wait in all
         self._waited = self._since = 0.0
+        self.waits: dict[str, float] = {}  # for telemetry: the seconds spent in line, by cause
         self.repeating = False  # its ticket is for a retry
         self.keeps_time = False  # it waits for an instant, and not for the calls ahead
 
@@ -112,6 +113,7 @@ class Turn:
             return "deadline"
         if (again := self._lines.poll(ticket, now)) is None:
             self._waited += now - self._since
+            self._note_wait(ticket, now)
             return None
         self.keeps_time = again < NEVER
         return min(again, ticket.useless_from)
@@ -119,7 +121,14 @@ class Turn:
     def leave(self, now: float, *, served: bool = False) -> None:
         ticket, self._ticket, self.repeating = self._ticket, None, False
         if ticket is not None:
+            if ticket.state in ("waiting", "released"):
+                self._note_wait(ticket, now)
             self._lines.leave(ticket, now, served=served)
+
+    def _note_wait(self, ticket: Ticket, now: float) -> None:
+        if now > self._since:
+            cause = ticket.line.cause.name
+            self.waits[cause] = self.waits.get(cause, 0.0) + now - self._since
 
     def _join(self, cause: Cause, now: float) -> Ticket | None:
         if self.cause is not cause:

@@ -57,7 +57,8 @@ class Circuit:
                 self._block("open", now)
             after = self.state
         if after != before:
-            logger.warning("the breaker of %s is %s", self.replica, after)
+            fields = {"hedgerow.replica": self.replica, "hedgerow.breaker.state": after}
+            logger.warning("the breaker of %s is %s", self.replica, after, extra=fields)
 
     def _trips(self, healthy: bool, now: float) -> bool:
         settings, window = self._settings, self._window

@@ -1,9 +1,17 @@
 """What a call writes to the `hedgerow` logger: names and statuses, never a URL, header or message."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from opentelemetry import context
+from opentelemetry.context import Context
 
 from hedgerow._base.outcome import StopReason
 from hedgerow._base.shared import shared
+from hedgerow._telemetry import summaries
+from hedgerow._telemetry.summaries import Fields
 
 logger = logging.getLogger("hedgerow")
 
@@ -21,7 +29,33 @@ _EXPLANATIONS: dict[StopReason, str] = {
     "no_replica": "no replica's address is known",
     "cancelled": "the call was cancelled",
 }
-_LEVELS = {"attempts": logging.WARNING, "deadline": logging.WARNING, "budget": logging.WARNING}
+_WARNED_OF = ("attempts", "deadline", "budget", "line_full", "no_replica")
+LIMITS = {
+    "caller": "the deadline of this request's caller",
+    "server": "this server's timeout",
+    "block": "a deadline() block",
+    "policy": "the policy's timeout",
+    "call": "the call's own timeout",
+    "default": "Hedgerow's default",
+}
+
+
+class Subject(NamedTuple):
+    """The call that a record is about."""
+
+    name: str
+    target: str
+    context: Context | None  # holds its span
+
+    @contextlib.contextmanager
+    def fields(self, more: Fields) -> Iterator[Fields]:
+        """Within the block its span is current, which is where handlers look for a record's trace."""
+        token = None if self.context is None else context.attach(self.context)
+        try:
+            yield {"hedgerow.operation": self.name, "hedgerow.target": self.target, **more}
+        finally:
+            if token is not None:
+                context.detach(token)
 
 
 class _Warned:
@@ -43,36 +77,54 @@ def explain(reason: StopReason, attempts: int) -> str:
     return f"gave up after {attempts} attempt{'s' * (attempts != 1)} ({reason}): {_EXPLANATIONS[reason]}"
 
 
-def retrying(name: str, target: str, number: int, failure: str | None, wait: float) -> None:
-    logger.info(
-        "%s to %s: attempt %d failed with %s; retrying in %.3f s", name, target, number, failure, wait
-    )
+def retrying(call: Subject, number: int, replica: str, failure: str | None, wait: float) -> None:
+    if logger.isEnabledFor(logging.INFO):
+        attempt = {"hedgerow.attempt.number": number, "hedgerow.replica": replica, "error.type": failure}
+        with call.fields(attempt) as fields:
+            message = "%s to %s: attempt %d failed with %s; retrying in %.3f s"
+            logger.info(message, call.name, call.target, number, failure, wait, extra=fields)
 
 
-def gave_up(name: str, target: str, reason: StopReason, attempts: int, failure: str | None) -> None:
-    level = _LEVELS.get(reason, logging.INFO)
-    if logger.isEnabledFor(level):
-        logger.log(level, "%s to %s failed with %s; %s", name, target, failure, explain(reason, attempts))
+def gave_up(call: Subject, reason: StopReason, attempts: int, failure: Fields) -> None:
+    """`failure` holds the attributes that say more of it, as the call's span does."""
+    if not logger.isEnabledFor(logging.WARNING if reason in _WARNED_OF else logging.INFO):
+        return
+    why = explain(reason, attempts)
+    if source := failure.get("hedgerow.deadline.source"):
+        why += f"; the limit was {LIMITS[str(source)]}"
+    record = ("%s to %s failed with %s; %s", call.name, call.target, failure.get("error.type"), why)
+    with call.fields(
+        {"hedgerow.call.stop_reason": reason, "hedgerow.call.attempts": attempts, **failure}
+    ) as fields:
+        if reason in _WARNED_OF:
+            summaries.warn((call.name, call.target, reason, *failure.values()), *record, fields=fields)
+        else:
+            logger.info(*record, extra=fields)
 
 
-def fell_back(name: str, target: str) -> None:
-    logger.warning("%s to %s: served the fallback", name, target)
+def fell_back(call: Subject) -> None:
+    with call.fields({"hedgerow.call.fallback": True}) as fields:
+        key = (call.name, call.target, "fallback")
+        summaries.warn(key, "%s to %s: served the fallback", call.name, call.target, fields=fields)
 
 
-def undeclared(name: str, missed: str, fix: str) -> None:
-    _warn_once(f"{name} is not {missed}, because nothing says that it is safe to repeat. {fix}", name)
+def undeclared(call: Subject, missed: str, fix: str) -> None:
+    message = f"{call.name} is not {missed}, because nothing says that it is safe to repeat. {fix}"
+    _warn_once(call, message, call.name)
 
 
-def rate_limited_write(name: str, target: str) -> None:
+def rate_limited_write(call: Subject) -> None:
     _warn_once(
-        f"{name} to {target} was rate limited, and is not sent again, as it is a write that may have run. "
-        "If the server limits before any work, say Policy(rate_limit=RateLimit()); "
+        call,
+        f"{call.name} to {call.target} was rate limited, and is not sent again, as it is a write that may "
+        "have run. If the server limits before any work, say Policy(rate_limit=RateLimit()); "
         "if it honours idempotency keys, say safety='keyed'.",
-        f"{name} {target}",
+        f"{call.name} {call.target}",
     )
 
 
-def _warn_once(message: str, key: str) -> None:
+def _warn_once(call: Subject, message: str, key: str) -> None:
     if key not in _warned.names and len(_warned.names) < _Warned.LIMIT:
         _warned.names.add(key)
-        logger.warning("%s", message)
+        with call.fields({}) as fields:
+            logger.warning("%s", message, extra=fields)

@@ -8,7 +8,7 @@ from opentelemetry import metrics, trace
 from hedgerow._base import clock
 from hedgerow._base.outcome import Status
 from hedgerow._base.validation import check_kind
-from hedgerow._telemetry.metrics import Metrics, metrics_of
+from hedgerow._telemetry.metrics import SCOPE, Metrics, metrics_of
 
 Protocol = Literal["grpc", "http", "function"]
 
@@ -42,7 +42,7 @@ class Telemetry:
         if current != self._globals_seen:
             tracers = self._tracer_provider or trace.get_tracer_provider()
             if not isinstance(tracers, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-                self.tracer = tracers.get_tracer("hedgerow")
+                self.tracer = tracers.get_tracer(*SCOPE)
             meters = self._meter_provider or metrics.get_meter_provider()
             # The API's own providers, the placeholder and the no-op, record nothing.
             if not type(meters).__module__.startswith("opentelemetry.metrics."):
@@ -65,8 +65,8 @@ def type_name(error: BaseException) -> str:
     return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
 
 
-def end_span(span: trace.Span, attributes: dict[str, Any]) -> None:
+def end_span(span: trace.Span, attributes: dict[str, Any], at: int | None = None) -> None:
     span.set_attributes(attributes)
     if "error.type" in attributes:
         span.set_status(trace.StatusCode.ERROR)
-    span.end()
+    span.end(at)

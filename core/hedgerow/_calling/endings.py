@@ -1,0 +1,85 @@
+"""What spans, metrics and the log all say of how an attempt or a call ended."""
+
+from typing import TYPE_CHECKING, Any
+
+from hedgerow._base.clock import NEVER
+from hedgerow._base.outcome import CALLERS_FAULT, Outcome, Status, StopReason
+from hedgerow._calling.history import AttemptState
+from hedgerow._calling.route import Route
+from hedgerow._telemetry.failures import failure_name
+from hedgerow._telemetry.providers import result_attributes
+
+if TYPE_CHECKING:
+    from hedgerow._calling.attempt import LiveAttempt
+    from hedgerow._calling.call import AnyCall
+
+# The code that a gRPC caller sees when no server gave one, by the attempt's result or the stop reason.
+_GRPC_CODES = {
+    "timeout": "DEADLINE_EXCEEDED",
+    "deadline": "DEADLINE_EXCEEDED",
+    "cancelled": "CANCELLED",
+    "breaker": "UNAVAILABLE",
+    "line_full": "UNAVAILABLE",
+    "no_replica": "UNAVAILABLE",
+}
+# The engine finds these when a hedge falls due. It knows of any other obstacle before one would.
+_FOUND_WHEN_DUE = ("rate_limit", "wait_hint", "budget", "breaker")
+
+
+def outcome_name(outcome: Outcome) -> str:
+    return outcome.result if outcome.result in ("ok", "cancelled") else "failed"
+
+
+def status_of(route: Route, outcome: Outcome | None, reason: StopReason | None = None) -> Status | None:
+    if outcome is not None and outcome.status is not None:
+        return outcome.status
+    return (
+        _GRPC_CODES.get(outcome.result if outcome else reason or "")
+        if route.operation.protocol == "grpc"
+        else None
+    )
+
+
+def blames_the_caller(route: Route, outcome: Outcome | None) -> bool:
+    """Such as 404. The dependency has done its job, so this is no give-up."""
+    return outcome is not None and outcome.status in CALLERS_FAULT and not route.transient(outcome)
+
+
+def attempt_result(call: "AnyCall", attempt: "LiveAttempt", outcome: Outcome) -> dict[str, Any]:
+    """The conventional attributes."""
+    protocol = call.route.operation.protocol
+    failure = failure_name(protocol, outcome, attempt.error)
+    return result_attributes(protocol, status_of(call.route, outcome), failure)
+
+
+def timeout_source(call: "AnyCall", attempt: AttemptState, outcome: Outcome, now: float) -> str | None:
+    """Which limit cut the attempt off, if one on this side did."""
+    if not outcome.out_of_time:
+        return None
+    if attempt.expires < NEVER and attempt.nearly_expired(now):
+        return "policy" if attempt.expires < call.engine.deadline else call.limits.source
+    if outcome.result != "timeout":
+        return None
+    return "policy" if call.route.first_response < NEVER else "call"  # the client library's own
+
+
+def call_failure(
+    call: "AnyCall", reason: StopReason, outcome: Outcome | None, error: Exception | None
+) -> dict[str, Any]:
+    """For a call that did not succeed."""
+    attributes: dict[str, Any] = {}
+    if (failure := failure_name(call.route.operation.protocol, outcome, error)) is not None:
+        attributes["error.type"] = failure
+    if reason == "deadline" and call.engine.deadline < NEVER:
+        attributes["hedgerow.deadline.source"] = call.limits.source
+    return attributes
+
+
+def skipped_hedge(call: "AnyCall") -> str | None:
+    """Why a hedge that was due was not sent. A call that was answered before then missed nothing."""
+    engine = call.engine
+    if engine.unhedged is None or engine.unhedged in _FOUND_WHEN_DUE:
+        return engine.unhedged
+    delay = None if engine.unhedged == "learning" else call.route.hedge_delay()
+    waits = ((each.responded_at or each.ended_at) - each.started for each in engine.attempts)
+    return engine.unhedged if delay is not None and any(wait >= delay for wait in waits) else None
