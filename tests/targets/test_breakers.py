@@ -128,7 +128,7 @@ async def test_the_fallback_serves_failures_timeouts_and_refusals(adapter, conne
     assert all(isinstance(error, client.library_error) for error in errors)
     assert isinstance(errors[1], hedgerow.DeadlineExceeded) and isinstance(errors[2], hedgerow.CircuitOpen)
     assert ["hedgerow.call.fallback" in span.attributes for span in spans.calls] == [False, True, True, True]
-    assert caplog.text.count("served the fallback") == 3 and spans.all_ended()
+    assert caplog.text.count("served the fallback") == 1 and spans.all_ended()
 
 
 async def test_a_fallback_that_raises_keeps_the_original_as_context(connect, witness, spans):

@@ -109,7 +109,8 @@ class Route:
             self.tail_latency = self.target.latency(key, _AUTO_PERCENTILE)
         self.latencies = tuple(filter(None, {self.hedge_latency, self.tail_latency}))
 
-        self.discovery = operation.replicas or Replicas([target if target.isprintable() else repr(target)])
+        only = operation.target if operation.protocol == "http" else target  # an origin is an address
+        self.discovery = operation.replicas or Replicas([only if only.isprintable() else repr(only)])
         self._replicas: tuple[tuple[str, ...], tuple[Replica, ...]] = ((), ())
 
     def _work_out_safety(self, match: Match, overridden: frozenset[str]) -> None:
