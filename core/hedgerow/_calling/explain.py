@@ -1,0 +1,140 @@
+"""`explain`: what a call would get, here and now, and why."""
+
+from collections.abc import Iterator
+
+from hedgerow._base import clock
+from hedgerow._base.clock import NEVER
+from hedgerow._base.errors import ConfigError
+from hedgerow._calling import wording
+from hedgerow._calling.check import duration
+from hedgerow._calling.limits import Limits
+from hedgerow._calling.route import Route
+from hedgerow._calling.sender import Description
+from hedgerow._runtime.scope import Scope, current_scope
+from hedgerow._targets.replica import Replica
+from hedgerow._telemetry.log import LIMITS
+
+_REPLICAS_SHOWN = 20
+
+
+def explain(client: object, call: str = "") -> str:
+    """Describe the policy that a call would get here and now, and the state of its target. Nothing is sent.
+
+    The text is for people, and its layout may change.
+
+    Args:
+        client: An intercepted HTTP client or gRPC channel, or a function under `protect`.
+        call: Such as "GET /items/7", "GET https://shop.example/items/7" or "shop.Stock/Get".
+            A protected function needs none.
+    """
+    describe = getattr(client, "_hedgerow_describe", None)
+    if describe is None:
+        raise ConfigError(
+            "explain needs an intercepted client or channel, or a protected function, "
+            f"not this {type(client).__name__}"
+        )
+    if not isinstance(call, str):
+        raise ConfigError(f"call must be text, such as 'GET /items/7' or 'shop.Stock/Get', not {call!r}")
+    owner, description = describe(call)
+    scope = current_scope.get()
+    changes = scope.changes if description.operation.overridable else None
+    route = owner.route(description.operation, description.path, changes)
+    rows = [("pattern", _pattern(route, route.pattern in owner.policies()))]
+    if changes:
+        rows.append(("overridden", ", ".join(sorted(changes))))
+    rows.append(
+        ("safety", f"{route.safety}, {_safety_source(route, bool(changes and changes.get('safety')))}")
+    )
+    rows += [*_limits(route, description, scope), *_state(route, clock.now())]
+    return "\n".join(
+        [f"{route.name} to {route.target.name}", *(f"  {name:<17}{text}" for name, text in rows)]
+    )
+
+
+def _pattern(route: Route, given: bool) -> str:
+    return f'"{route.pattern}"' if given else "none matches, so the defaults apply"
+
+
+def _safety_source(route: Route, overridden: bool) -> str:
+    operation = route.operation
+    if overridden:
+        return "from an override block"
+    if route.safety_stated or (operation.declared is not None and route.safety != operation.declared):
+        return f'from the pattern "{route.pattern}"'
+    if operation.declared is None:
+        return "as nothing says that it is safe to repeat"
+    sources = {
+        "http": "from the HTTP method",
+        "grpc": "from the .proto",
+        "function": "from protect(safety=...)",
+    }
+    return sources[operation.protocol]
+
+
+def _limits(route: Route, description: Description, scope: Scope) -> Iterator[tuple[str, str]]:
+    policy, now = route.policy, clock.now()
+    limits = Limits(description, route, scope, now)
+    left = max(limits.deadline - now, 0.0)
+    yield (
+        "time limit",
+        "none" if left == NEVER else f"{duration(round(left, 3))}, from {LIMITS[limits.source]}",
+    )
+    if policy.attempt_timeout != "auto":
+        yield "attempt timeout", wording.attempt_timeout(policy)
+    elif route.tail_latency is None:
+        yield "attempt timeout", "none, since this call is not safe to cut short and repeat"
+    else:
+        yield "attempt timeout", f"{wording.attempt_timeout(policy)}; {_learned(route.learned_timeout())}"
+    only = "; only if the request is known not to have run" * (route.safety == "write")
+    yield "retry", wording.retry(policy.retry) + only if policy.retry else "off"
+    hedge = wording.hedge(policy, hedged=route.hedge is not None)
+    yield "hedge", f"{hedge}; {_learned(route.hedge_delay())}" if route.hedge_latency else hedge
+    yield "breaker", wording.breaker(policy)
+    if policy.rate_limit is not None:
+        yield "rate limit", wording.rate_limit(policy.rate_limit)
+    if policy.fallback is not None:
+        yield "fallback", "yes" if route.fallback else "none, since it does not cover this call"
+
+
+def _learned(seconds: float | None) -> str:
+    return "not learned yet" if seconds is None else f"now {duration(round(seconds, 3))}"
+
+
+def _state(route: Route, now: float) -> Iterator[tuple[str, str]]:
+    left = "" if route.budget is None else f"{int(route.budget.left(now))} retries left, of "
+    yield "budget", left + wording.budget(route.policy)
+
+    lines = list(route.target.lines.open.values())
+    for cause in sorted({line.cause for line in lines}):
+        waiting = sum(len(line.waiting) for line in lines if line.cause is cause)
+        held = max(line.held_until for line in lines if line.cause is cause) - now
+        hold = f", held for {duration(round(held, 3))}" if held > 0 else ""
+        yield "line", f"{waiting} waiting ({cause.name}){hold}"
+    if not lines:
+        yield "line", "no call waits"
+
+    replicas = route.replicas()
+    # Those in trouble come first, since a long list is cut short.
+    troubled = sorted(
+        ((_troubles(route, each, now), each) for each in replicas), key=lambda pair: not pair[0]
+    )
+    for troubles, replica in troubled[:_REPLICAS_SHOWN]:
+        text = f"{replica.address}: {', '.join(troubles) or 'in use'}"
+        if replicas[1:]:  # an only replica is not measured
+            text += f"; {replica.in_flight} in flight, latency {duration(round(replica.latency(now), 3))}"
+        yield "replica", text
+    if not replicas or replicas[_REPLICAS_SHOWN:]:
+        yield "replica", f"and {len(replicas) - _REPLICAS_SHOWN} more" if replicas else "no address is known"
+
+
+def _troubles(route: Route, replica: Replica, now: float) -> list[str]:
+    troubles = []
+    if route.policy.breaker and (state := replica.circuit(route.policy.breaker).state) != "closed":
+        troubles.append(f"breaker {state.replace('_', ' ')}")
+    if replica.failing:
+        troubles.append("keeps failing")
+    if now < replica.held_until:
+        troubles.append(f"asked for a wait of {duration(round(replica.held_until - now, 3))} more")
+    if not route.discovery.is_ready(replica.address):
+        troubles.append("not connected")
+    return troubles
