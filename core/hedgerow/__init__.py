@@ -1,11 +1,12 @@
 """One policy for waiting and trying again, which holds across a chain of services."""
 
 from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow._policy.files import load
+from hedgerow._calling.explain import explain
 from hedgerow._policy.settings import Breaker, Budget, Hedge, Policy, RateLimit, Retry, Shedding
 from hedgerow._protect import protect
 from hedgerow._runtime.executor import ThreadPoolExecutor
 from hedgerow._runtime.scope import check, deadline, detached, override, remaining
+from hedgerow._runtime.watch import load
 from hedgerow._serving.idempotency.release import release_key
 from hedgerow._targets.discovery import dns
 
@@ -25,6 +26,7 @@ __all__ = [
     "deadline",
     "detached",
     "dns",
+    "explain",
     "load",
     "override",
     "protect",

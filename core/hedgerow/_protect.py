@@ -255,6 +255,10 @@ def protect(
         description = Description(operation, default_timeout=None)
         protected = _Protected(function, description, passes, wait_hint)
 
+        def explainable(wrapper: Any) -> Callable[Parameters, Result]:
+            wrapper._hedgerow_describe = lambda text: (client, description)
+            return cast(Callable[Parameters, Result], wrapper)
+
         if is_async(function):
 
             @functools.wraps(function)
@@ -265,7 +269,7 @@ def protect(
                 finally:
                     call.sender.pass_up(call)
 
-            return cast(Callable[Parameters, Result], awaiting)
+            return explainable(awaiting)
 
         refuse_async_fallback(client.route(operation, None, None).policy)
 
@@ -277,6 +281,6 @@ def protect(
             finally:
                 call.sender.pass_up(call)
 
-        return blocking
+        return explainable(blocking)
 
     return decorate
