@@ -191,12 +191,12 @@ def test_a_full_line_gives_the_last_answer_at_once(monkeypatch):
 
 
 @pytest.mark.parametrize("safety", ["read", "write"])
-@pytest.mark.parametrize(("back_at", "success", "load"), [(3, 0.995, 1.7), (99, 0, 1.15)])
+@pytest.mark.parametrize(("back_at", "success", "load"), [(3, 0.995, 1.7), (99, 0, 1.11)])
 def test_patient_calls_ride_out_a_restart(safety, back_at, success, load):
     def serve(run, attempt):
         return (0.005, OK) if attempt.started > back_at else (0.0005, REFUSED)
 
-    world = steady(serve, PATIENT, rate=50, timeout=6, safety=safety)
+    world = steady(serve, PATIENT, rate=50, seconds=6, timeout=6, safety=safety)
     assert world.success >= success and world.load <= load
 
 

@@ -241,6 +241,8 @@ class Engine:
             route.budget.failed()
         if outcome.rate_limited and route.policy.rate_limit is not None and not self.running:
             self._own_turn().hold_line(attempt, outcome.wait, self.deadline, now)
+        elif transient and self.turn is not None and self.turn.cause is OUTAGE:
+            self.turn.hold_for_outage(attempt, now)
 
     def _obstacle(
         self, attempt: AttemptState, outcome: Outcome, expired: bool, transient: bool
@@ -274,15 +276,16 @@ class Engine:
         assert outcome is not None
         if outcome.rate_limited and route.a6 is None:
             return self._wait_out_rate_limit(attempt, outcome.wait, now)
+        if self.turn is not None and self.turn.cause is OUTAGE:  # it was the probe
+            return self._wait_out_outage(None, now)
         wait = self._wait(outcome, now)
         if not self._fits(wait, now):
             return "deadline"
         if breaker and not any(replica.circuit(breaker).allows(now) for replica in route.replicas()):
             return "breaker"
-        probing = self.turn is not None and self.turn.cause is OUTAGE
         paid_at, self._prepaid_at = self._prepaid_at, None
         if paid_at is None and route.budget is not None:
-            if probing or not route.budget.withdraw(now):
+            if not route.budget.withdraw(now):
                 return self._wait_out_outage(attempt, now) if route.patient else "budget"
             paid_at = now
         if route.budget is not None and route.budget.adaptive and attempt.was_a_blip(route):
@@ -333,9 +336,12 @@ class Engine:
         self.wake_at = now + own_wait
         return turn.after_rate_limit(hint, own_wait, route.attempts - self._spent, self.deadline, now)
 
-    def _wait_out_outage(self, attempt: AttemptState, now: float) -> StopReason | None:
-        self.wake_at = now
-        return self._own_turn().after_outage(attempt, self.hint_left(now) or 0.0, self.deadline, now)
+    def _wait_out_outage(self, unheard: AttemptState | None, now: float) -> StopReason | None:
+        """`unheard` is a failure that the line has not been told of."""
+        turn, self.wake_at = self._own_turn(), now
+        if unheard is not None:
+            turn.hold_for_outage(unheard, now)
+        return turn.after_outage(self.hint_left(now) or 0.0, self.deadline, now)
 
     def _has_its_turn(self, now: float) -> bool:
         turn, budget = self._own_turn(), self.route.budget

@@ -84,16 +84,18 @@ class Turn:
             None if self._route.patient or budget.left(now) >= 1 else "budget"
         )  # it pays when its turn comes
 
-    def after_outage(
-        self, attempt: AttemptState, own_wait: float, deadline: float, now: float
-    ) -> StopReason | None:
-        """A patient call that the budget cannot pay for waits behind one probe."""
-        if (ticket := self._join(OUTAGE, now)) is None:
-            return "line_full"
-        hold = backoff.probe_backoff(self._retry, ticket.failed_rounds + 1, chance.draw())
-        self._lines.refused(ticket, now + hold, attempt.server_time(now), now)
+    def hold_for_outage(self, attempt: AttemptState, now: float) -> None:
+        """Tell the line of a failure, whether or not this call goes on to wait."""
+        if (ticket := self._join(OUTAGE, now)) is not None:
+            hold = backoff.probe_backoff(self._retry, ticket.failed_rounds + 1, chance.draw())
+            self._lines.refused(ticket, now + hold, attempt.server_time(now), now)
+
+    def after_outage(self, own_wait: float, deadline: float, now: float) -> StopReason | None:
+        """After `hold_for_outage`: a patient call that the budget cannot pay for waits behind one probe."""
         self.repeating = True
-        return self._wait(ticket, now + own_wait, deadline, now)
+        return (
+            "line_full" if self._ticket is None else self._wait(self._ticket, now + own_wait, deadline, now)
+        )
 
     def for_connection(self, deadline: float, now: float) -> StopReason | None:
         if (ticket := self._join(CONNECTION, now)) is None:
