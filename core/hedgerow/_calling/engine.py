@@ -130,9 +130,10 @@ class Engine:
         replicas = route.replicas()
         if len(replicas) == 1 and route.policy.breaker is None and not route.patient:
             return self._launch(replicas[0], None, now)
-        if not replicas and not (route.patient or route.discovery.pending):
+        waits = route.patient or route.discovery.pending
+        if not replicas and not waits:
             return self._give_up("no_replica", now)
-        if not replicas or (route.patient and not any(route.discovery.is_ready(r.address) for r in replicas)):
+        if not replicas or (waits and not any(route.discovery.is_ready(r.address) for r in replicas)):
             self.wake_at = now
             reason = self._own_turn().for_connection(self.deadline, now)
             return None if reason is None else self._give_up(reason, now)

@@ -117,7 +117,8 @@ class Turn:
             self._waited += now - self._since
             self._note_wait(ticket, now)
             return None
-        self.keeps_time = again < NEVER
+        # A connection that is being made takes real time, which a virtual clock must not skip.
+        self.keeps_time = again < NEVER and not (self.cause is CONNECTION and self._route.discovery.pending)
         return min(again, ticket.useless_from)
 
     def leave(self, now: float, *, served: bool = False) -> None:
