@@ -1,7 +1,7 @@
 """From a gRPC status to a neutral outcome."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Protocol, cast
 
 import grpc
 from google.protobuf import duration_pb2, empty_pb2, message, unknown_fields
@@ -11,11 +11,27 @@ from hedgerow.adapter import Outcome, wire
 Pairs = Iterable[tuple[str, str | bytes]]
 
 SUCCESS = Outcome("ok", "OK")
+TIMED_OUT = Outcome("status", "DEADLINE_EXCEEDED")
 
 _STATUS_DETAILS = "grpc-status-details-bin"
 _RETRY_INFO = b"/google.rpc.RetryInfo"
 # grpcio reports these mistakes of the caller's as if a server had failed.
 _CALLERS_MISTAKES = ("Invalid metadata", "Exception serializing request!", "Exception iterating requests!")
+
+
+class Status(Protocol):
+    """How a call ended, as the errors of both of grpcio's APIs tell it."""
+
+    def code(self) -> grpc.StatusCode: ...
+    def details(self) -> str: ...
+    def initial_metadata(self) -> Pairs | None: ...
+    def trailing_metadata(self) -> Pairs | None: ...
+
+
+def status_in(error: object) -> Status | None:
+    """`RpcError` itself has no methods, and an interceptor may raise a bare one."""
+    has_status = isinstance(error, grpc.RpcError) and hasattr(error, "trailing_metadata")
+    return cast(Status, error) if has_status else None
 
 
 def as_headers(metadata: Pairs | None) -> dict[str, str]:
@@ -27,10 +43,8 @@ def as_headers(metadata: Pairs | None) -> dict[str, str]:
 
 
 def outcome_of(error: Exception, method: str) -> Outcome:
-    status: Any = error
-    if not isinstance(error, grpc.RpcError) or not hasattr(error, "trailing_metadata"):
-        return Outcome("local")
-    if status.details() in _CALLERS_MISTAKES:
+    status = status_in(error)
+    if status is None or status.details() in _CALLERS_MISTAKES:
         return Outcome("local")
     trailers = tuple(status.trailing_metadata() or ())
     headers = as_headers(trailers)
@@ -44,8 +58,8 @@ def outcome_of(error: Exception, method: str) -> Outcome:
 
 def _fields(encoded: bytes, number: int) -> Iterator[bytes]:
     """Reads `google.rpc` messages by field number, which spares users a package for one field."""
-    fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
-    for field in fields:
+    fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
+    for field in fields:  # type: ignore[attr-defined]
         if field.field_number == number and isinstance(field.data, bytes):
             yield field.data
 

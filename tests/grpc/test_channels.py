@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -340,18 +341,20 @@ async def test_an_inner_interceptor_that_waits_holds_up_no_hedge_and_no_other_ca
         assert (await connect(Policy(timeout=5)).read()).answer == "ok" and stuck.running()
 
 
-@pytest.mark.parametrize("adapter", ["grpc-future"])
-async def test_a_hedged_call_in_a_done_callback_ends(connect, witness):
-    witness.script(Step(delay=0.1))
-    stub, errors = connect(Policy(timeout=0.5, hedge=Hedge(delay=5))).stub, []
-
-    def blocking(future):
-        with pytest.raises(hedgerow.DeadlineExceeded) as raised:
-            stub.Read(Note())
-        errors.append(raised.value)
-
-    stub.Read.future(Note()).add_done_callback(blocking)
-    await eventually(lambda: errors)
+@pytest.mark.parametrize("adapter", FUTURES)
+async def test_a_done_callback_that_blocks_or_exits_affects_no_other_call(connect, witness):
+    stub, release, heard = connect(Policy(timeout=5)).stub, threading.Event(), []
+    witness.script(Step(delay=0.05), Step(delay=0.05), Step(), DOWN)
+    blocked, exiting = stub.Read.future(Note()), stub.Read.future(Note())
+    blocked.add_done_callback(lambda future: (heard.append("blocks"), release.wait(10)))
+    exiting.add_done_callback(lambda future: (heard.append("exits"), sys.exit(1)))
+    exiting.add_done_callback(lambda future: heard.append(stub.Read.future(Note(text="next")).result().text))
+    try:
+        await eventually(lambda: sorted(heard) == ["blocks", "exits", "next"])
+        retried = stub.Read.future(Note(text="a"))
+        assert retried.result(timeout=5).text == "a" and witness.count == 5
+    finally:
+        release.set()
 
 
 @pytest.mark.parametrize("adapter", ["grpc-plain"])

@@ -2,30 +2,26 @@
 
 import abc
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Generic, Literal, Self, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import (
-    Attempt,
-    Call,
-    Description,
-    Failure,
-    GiveUp,
-    Operation,
-    Outcome,
-    OwnError,
-    Sender,
-    wire,
-)
-from hedgerow_grpc._client.methods import TWICE, GrpcClient, span_attributes
-from hedgerow_grpc._status import as_headers, outcome_of
+from hedgerow.adapter import Attempt, Call, Description, Failure, GiveUp, OwnError, Sender, wire
+from hedgerow_grpc._client.methods import Endpoint, span_attributes
+from hedgerow_grpc._client.replicas import TWICE
+from hedgerow_grpc._status import TIMED_OUT, Pairs, Status, as_headers, outcome_of, status_in
 
-# The arguments of a call that follow `timeout` and `metadata`, in grpcio's order.
-OPTIONS = ("credentials", "wait_for_ready", "compression")
+# grpcio's own object for one attempt.
+Rpc = TypeVar("Rpc")
+Started = TypeVar("Started")
+
+# The keywords of a call that go to grpcio as they are, such as `credentials`.
+Options = dict[str, object]
+
+CANCELLED_BY_CALLER = "Locally cancelled by application!"
 
 
 class Stamped:
@@ -34,16 +30,7 @@ class Stamped:
     __slots__ = ()
 
 
-class Endpoint(NamedTuple):
-    """A method of an intercepted channel: how to start it on each replica."""
-
-    client: GrpcClient
-    operation: Operation
-    callables: Sequence[Any]
-    serializer: Callable[[Any], bytes] | None = None
-
-
-def snapshot(request: Any) -> Any:
+def snapshot(request: object) -> object:
     """grpcio serializes a request at once, so callers reuse the object. A later attempt must not see that."""
     if not isinstance(request, Message):
         return request
@@ -52,18 +39,17 @@ def snapshot(request: Any) -> Any:
     return copy
 
 
-class GrpcSender(Sender):
+class GrpcSender(Sender, Generic[Rpc]):
     # Makes pairs into the kind of metadata that the channel takes.
-    stamp: Callable[[Any], Stamped]
-    _metadata: Sequence[tuple[str, Any]] = ()
+    stamp: Callable[[Pairs], Stamped]
+    _metadata: Sequence[tuple[str, str | bytes]] = ()
     _headers_commit = False
 
-    def __init__(self, endpoint: Endpoint, request: Any, metadata: Any, options: dict[str, Any]) -> None:
-        """`options` are the remaining keywords of grpcio's call, such as `credentials`."""
+    def __init__(self, endpoint: Endpoint, request: object, metadata: Pairs | None, options: Options) -> None:
         self.endpoint = endpoint
         self.request = request
         self.options = options
-        self.rpcs: dict[int | None, Any] = {}  # grpcio's own object for each attempt, by its number
+        self.rpcs: dict[int | None, Rpc] = {}  # by the attempt's number
         if metadata:
             if isinstance(metadata, Stamped):
                 raise ConfigError(TWICE)
@@ -71,32 +57,41 @@ class GrpcSender(Sender):
 
     @classmethod
     def call(
-        cls, endpoint: Endpoint, request: Any, timeout: float | None, metadata: Any, options: dict[str, Any]
+        cls,
+        endpoint: Endpoint,
+        request: object,
+        timeout: float | None,
+        metadata: Pairs | None,
+        options: Options,
+        body: Literal["memory", "rewindable"] = "memory",
     ) -> Call[Self]:
         sender = cls(endpoint, request, metadata, options)
-        call = Call(endpoint.client.client, Description(endpoint.operation, None, timeout), sender)
+        call = Call(endpoint.client.client, Description(endpoint.operation, None, timeout, body=body), sender)
+        sender._headers_commit = call.service_config
+        if options["wait_for_ready"] is None:
+            options["wait_for_ready"] = call.wait_for_ready
         sender.prepare(call)
         return call
 
     def prepare(self, call: Call[Self]) -> None:
-        self._headers_commit = call.service_config
-        if call.wait_for_ready is not None and self.options.get("wait_for_ready") is None:
-            self.options["wait_for_ready"] = call.wait_for_ready
+        """The call has been made, and no attempt has started."""
 
     @abc.abstractmethod
     def status_as(
-        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any, without: str = ""
+        self,
+        kind: OwnError | None,
+        code: grpc.StatusCode,
+        details: str,
+        like: Status | None,
+        without: str = "",
     ) -> Exception:
         """An `RpcError` that is also a `kind`, with the metadata of `like`, if any, less one trailer."""
 
-    def callable_for(self, attempt: Attempt) -> Any:
-        return self.endpoint.callables[self.endpoint.client.positions.get(attempt.replica, 0)]
-
     def invoke(
-        self, start: Callable[..., Any], attempt: Attempt, request: Any, backstop: float = math.inf
-    ) -> Any:
+        self, start: Callable[..., Started], attempt: Attempt, request: object, backstop: float = math.inf
+    ) -> Started:
         timeout, headers = attempt.delegate_timeout(backstop), attempt.headers()
-        metadata: Any = headers.items()
+        metadata: Iterable[tuple[str, str | bytes]] = headers.items()
         if self._metadata:
             metadata = [*(pair for pair in self._metadata if pair[0] not in headers), *metadata]
         return start(request, timeout=timeout, metadata=self.stamp(metadata), **self.options)
@@ -104,46 +99,45 @@ class GrpcSender(Sender):
     def request_headers(self) -> Mapping[str, str]:
         return as_headers(self._metadata)
 
-    def describe(self, replica: str | None, number: int) -> dict[str, Any]:
-        return span_attributes(
-            self.endpoint.operation.name, self.endpoint.client.addresses.get(replica)
-        ).copy()
+    def describe(self, replica: str | None, number: int) -> dict[str, str | int]:
+        operation = self.endpoint.operation
+        return span_attributes(operation.name, replica if operation.replicas else None).copy()
 
     def own_error(self, kind: OwnError, message: str) -> Exception:
         code = grpc.StatusCode.UNAVAILABLE if kind is CircuitOpen else grpc.StatusCode.DEADLINE_EXCEEDED
         return self.status_as(kind, code, message, None)
 
-    def amend(self, answer: Any, give_up: GiveUp) -> Any:
+    def amend(self, answer: object, give_up: GiveUp) -> object:
         """A refusal is true of its own attempt, but an earlier one may have run."""
-        trailers: Any = (
-            getattr(answer, "trailing_metadata", tuple)() if isinstance(answer, grpc.RpcError) else ()
-        )
-        if not give_up.may_have_run or wire.UNPROCESSED not in as_headers(trailers):
+        status = status_in(answer)
+        if not (
+            status and give_up.may_have_run and wire.UNPROCESSED in as_headers(status.trailing_metadata())
+        ):
             return answer
         kind = DeadlineExceeded if isinstance(answer, DeadlineExceeded) else None
-        return self.status_as(kind, answer.code(), answer.details(), answer, without=wire.UNPROCESSED)
+        return self.status_as(kind, status.code(), status.details(), status, without=wire.UNPROCESSED)
 
     def classify(self, attempt: Attempt, error: Exception) -> Failure:
-        outcome = outcome_of(error, self.endpoint.operation.name)
-        status: Any = error
+        outcome, status = outcome_of(error, self.endpoint.operation.name), status_in(error)
+        if status is None:
+            return Failure(outcome, error)
         # A server cancels the call at its deadline, and that news can beat the channel's own timer.
         if outcome.status == "CANCELLED" and attempt.time_left() < 0.005:
-            outcome = Outcome("status", "DEADLINE_EXCEEDED")
+            outcome = TIMED_OUT
         if self._headers_commit and outcome.result == "status" and status.initial_metadata():
             attempt.commit()  # under A6, response headers commit even a unary call
-        if outcome.out_of_time and attempt.nearly_expired():
-            error = self.status_as(
-                DeadlineExceeded, grpc.StatusCode.DEADLINE_EXCEEDED, status.details(), status
-            )
-            error.__cause__ = status
-        return Failure(outcome, error)
+        if not (outcome.out_of_time and attempt.nearly_expired()):
+            return Failure(outcome, error)
+        ours = self.status_as(DeadlineExceeded, grpc.StatusCode.DEADLINE_EXCEEDED, status.details(), status)
+        ours.__cause__ = error
+        return Failure(outcome, ours)
 
 
-def time_remaining(call: Call[GrpcSender]) -> float | None:
+def time_remaining(call: Call[Sender]) -> float | None:
     seconds = call.time_left()
     return None if seconds == math.inf else max(seconds, 0.0)
 
 
-def winner(call: Call[GrpcSender]) -> Any:
+def winner(call: Call[GrpcSender[Rpc]]) -> Rpc | None:
     """grpcio's own object for the attempt that answered, if one did."""
     return call.sender.rpcs.get(call.winner)

@@ -1,108 +1,157 @@
 """`intercept_channel` for blocking channels."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 import grpc
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow.adapter import Call, Client, Policies, run
-from hedgerow_grpc._client.call import OPTIONS, Endpoint, snapshot, winner
+from hedgerow.adapter import Call, Client, Policies, Resolver, in_thread, run
+from hedgerow_grpc._client.base_channel import BaseChannel
+from hedgerow_grpc._client.call import Options, snapshot, winner
 from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
-from hedgerow_grpc._client.methods import REPLAY_LIMIT, GrpcClient, as_replicas
-from hedgerow_grpc._client.replicas import ChannelSet
-from hedgerow_grpc._client.rpc import Progress, ResponseStream, Rpc
-from hedgerow_grpc._client.senders import BlockingStreamSender, UnarySender
+from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
+from hedgerow_grpc._client.progress import Progress
+from hedgerow_grpc._client.replicas import ChannelPool
+from hedgerow_grpc._client.rpc import ResponseStream, Rpc
+from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingStreamSender, UnarySender
+from hedgerow_grpc._internals import CLOSED_BLOCKING
+from hedgerow_grpc._status import Pairs
+
+Subscriber = Callable[[grpc.ChannelConnectivity], None]
+Kind = TypeVar("Kind", bound=BlockingGrpcSender)
 
 
-def start_stream(call: Call[BlockingStreamSender], live: set[Progress]) -> Rpc:
-    return (ResponseStream if call.description.operation.response_streaming else Rpc)(call, live)
+class _Pool(ChannelPool[grpc.Channel]):
+    kind = grpc.Channel
+    subscribers: tuple[tuple[Subscriber, bool], ...] = ()
+
+    def opened(self, channel: grpc.Channel) -> None:
+        for callback, try_to_connect in self.subscribers:
+            channel.subscribe(callback, try_to_connect=try_to_connect)
+
+    def dispose(self, channel: grpc.Channel) -> None:
+        in_thread(channel.close)  # it waits for grpcio's own thread, which may be this one
 
 
-class _MultiCallable:
-    def __init__(self, endpoint: Endpoint, live: set[Progress]) -> None:
+class _MultiCallable(Generic[Kind]):
+    """The methods of a subclass take what `_call` takes."""
+
+    _sender: type[Kind]
+
+    def __init__(self, endpoint: Endpoint, pool: _Pool, live: set[Progress]) -> None:
         self._endpoint = endpoint
+        self._pool = pool
         self._live = live
 
     def _call(
         self,
-        kind: Any,
-        request: Any,
+        request: object,
         timeout: float | None = None,
-        metadata: Any = None,
-        *args: Any,
-        **options: Any,
-    ) -> Any:
-        return kind.call(
-            self._endpoint, request, timeout, metadata, dict(zip(OPTIONS, args, strict=False), **options)
-        )
+        metadata: Pairs | None = None,
+        credentials: grpc.CallCredentials | None = None,
+        wait_for_ready: bool | None = None,
+        compression: grpc.Compression | None = None,
+    ) -> Call[Kind]:
+        if self._pool.closed:
+            raise ValueError(CLOSED_BLOCKING)
+        options: Options = {
+            "credentials": credentials,
+            "wait_for_ready": wait_for_ready,
+            "compression": compression,
+        }
+        return self._sender.call(self._endpoint, request, timeout, metadata, options)
 
 
-class _UnaryUnary(_MultiCallable, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
-    def __call__(
-        self, request: Any, timeout: float | None = None, metadata: Any = None, *args: Any, **options: Any
-    ) -> Any:
-        if args:
-            options.update(zip(OPTIONS, args, strict=False))
-        return run(UnarySender.call(self._endpoint, request, timeout, metadata, options))
+class _UnaryUnary(_MultiCallable[UnarySender], grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
+    _sender = UnarySender
 
-    def with_call(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, grpc.Call]:
-        call = self._call(UnarySender, request, *args, **kwargs)
+    def __call__(self, request: object, *args: Any, **kwargs: Any) -> object:
+        return run(self._call(request, *args, **kwargs))
+
+    def with_call(self, request: object, *args: Any, **kwargs: Any) -> tuple[object, grpc.Call]:
+        call = self._call(request, *args, **kwargs)
         call.sender.wants_call = True
         return run(call), winner(call) or Finished(grpc.StatusCode.OK)
 
-    def future(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        return Rpc(self._call(UnarySender, snapshot(request), *args, **kwargs), self._live)
+    def future(self, request: object, *args: Any, **kwargs: Any) -> Rpc:  # type: ignore[override]
+        return Rpc(self._call(snapshot(request), *args, **kwargs), self._live)
 
 
-class _UnaryStream(_MultiCallable, grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
-    def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        return start_stream(self._call(BlockingStreamSender, request, *args, **kwargs), self._live)
+class _UnaryStream(_MultiCallable[BlockingStreamSender], grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
+    _sender = BlockingStreamSender
+
+    def __call__(self, request: object, *args: Any, **kwargs: Any) -> ResponseStream:  # type: ignore[override]
+        return ResponseStream(self._call(request, *args, **kwargs), self._live)
 
 
-class _StreamUnary(_MultiCallable, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
-    def __call__(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+class _StreamUnary(_MultiCallable[BlockingStreamSender], grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
+    _sender = BlockingStreamSender
+
+    def __call__(self, request_iterator: object, *args: Any, **kwargs: Any) -> object:
         return self.with_call(request_iterator, *args, **kwargs)[0]
 
-    def with_call(self, request_iterator: Any, *args: Any, **kwargs: Any) -> tuple[Any, grpc.Call]:
+    def with_call(self, request_iterator: object, *args: Any, **kwargs: Any) -> tuple[object, grpc.Call]:
         rpc = self.future(request_iterator, *args, **kwargs)
         try:
             return rpc.result(), rpc
         finally:
             rpc.cancel()
 
-    def future(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        return start_stream(self._call(BlockingStreamSender, request_iterator, *args, **kwargs), self._live)
+    def future(self, request_iterator: object, *args: Any, **kwargs: Any) -> Rpc:  # type: ignore[override]
+        return Rpc(self._call(request_iterator, *args, **kwargs), self._live)
 
 
-class _StreamStream(_MultiCallable, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
-    def __call__(self, request_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        return start_stream(self._call(BlockingStreamSender, request_iterator, *args, **kwargs), self._live)
+class _StreamStream(_MultiCallable[BlockingStreamSender], grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
+    _sender = BlockingStreamSender
+
+    def __call__(self, request_iterator: object, *args: Any, **kwargs: Any) -> ResponseStream:  # type: ignore[override]
+        return ResponseStream(self._call(request_iterator, *args, **kwargs), self._live)
 
 
-class _Channel(ChannelSet, grpc.Channel):
-    multi_callables = (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)
+_MULTI_CALLABLES: dict[str, Callable[[Endpoint, _Pool, set[Progress]], object]] = {
+    "unary_unary": _UnaryUnary,
+    "unary_stream": _UnaryStream,
+    "stream_unary": _StreamUnary,
+    "stream_stream": _StreamStream,
+}
 
-    def subscribe(
-        self, callback: Callable[[grpc.ChannelConnectivity], None], try_to_connect: bool = False
-    ) -> None:
+
+class _Channel(BaseChannel[grpc.Channel], grpc.Channel):
+    _pool: _Pool
+
+    def __init__(self, client: Client, pool: _Pool, replay_limit: int) -> None:
+        super().__init__(client, pool, replay_limit)
+        # Calls that have not ended. One that waits to retry is on no inner channel, yet `close` must end it.
+        self._live: set[Progress] = set()
+
+    def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:
+        return _MULTI_CALLABLES[shape](endpoint, self._pool, self._live)
+
+    def subscribe(self, callback: Subscriber, try_to_connect: bool = False) -> None:
         """The callback hears of every replica's changes, so `channel_ready_future` waits for any one."""
-        for channel in self.channels:
-            channel.subscribe(callback, try_to_connect=try_to_connect)
+        with self._pool.lock:
+            self._pool.subscribers += ((callback, try_to_connect),)
+            for subchannel in self._pool.current.values():
+                subchannel.channel.subscribe(callback, try_to_connect=try_to_connect)
 
-    def unsubscribe(self, callback: Callable[[grpc.ChannelConnectivity], None]) -> None:
-        for channel in self.channels:
-            channel.unsubscribe(callback)
+    def unsubscribe(self, callback: Subscriber) -> None:
+        with self._pool.lock:
+            self._pool.subscribers = tuple(each for each in self._pool.subscribers if each[0] != callback)
+            for subchannel in self._pool.current.values():
+                subchannel.channel.unsubscribe(callback)
 
     def close(self) -> None:
-        self._client.client.close(lambda: LocalRpcError(grpc.StatusCode.CANCELLED, CLOSED))
-        for progress in self.live.copy():
-            progress.cancel(CLOSED, by_caller=False)
-        for channel in self.channels:
+        channels = self._pool.shut_down()
+        self._client.client.close(functools.partial(LocalRpcError, grpc.StatusCode.CANCELLED, CLOSED))
+        for progress in self._live.copy():
+            progress.cancel("closed")
+        for channel in channels:
             channel.close()
 
-    def __enter__(self) -> "_Channel":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -110,33 +159,36 @@ class _Channel(ChannelSet, grpc.Channel):
 
 
 def intercept_channel(
-    channel: grpc.Channel | Sequence[grpc.Channel],
+    channel: grpc.Channel | Sequence[grpc.Channel] | Callable[[str], grpc.Channel],
     policy: Policies = None,
     *,
+    replicas: Sequence[str] | Resolver | None = None,
     target: str | None = None,
     replay_limit: int = REPLAY_LIMIT,
     call_spans: bool = True,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
 ) -> grpc.Channel:
-    """Apply a policy to every call on a channel, or on a list with one channel for each replica.
+    """Apply a policy to every call on a blocking channel. Closing the result closes the channels under it.
 
-    `target` names the dependency, and `replay_limit` is how many bytes of a request stream are kept for a
-    retry. Closing the result closes the channels.
+    Args:
+        channel: A channel, or a list with one for each replica. With `replicas`, a function that opens a
+            channel to an address.
+        policy: One `Policy`, or a mapping from a pattern such as "pkg.Service/*" to a `Policy`.
+        replicas: The addresses, or a function that gives the current ones, such as `hedgerow.dns(...)`.
+        target: The dependency's name. By default it is the channel's address, or the name given to `dns`, or
+            else each method's service.
+        replay_limit: The bytes of a request stream that each call keeps for a retry.
+        call_spans: False leaves out the span around each call's attempts.
+        tracer_provider: In place of the global one.
+        meter_provider: In place of the global one.
     """
-    replicas = as_replicas(channel, grpc.Channel)
-    return _Channel(
-        GrpcClient(
-            Client(
-                policy,
-                blocking=True,
-                target=target,
-                call_spans=call_spans,
-                tracer_provider=tracer_provider,
-                meter_provider=meter_provider,
-            ),
-            replicas,
-            replay_limit,
-        ),
-        replicas,
+    client = Client(
+        policy,
+        blocking=True,
+        target=target,
+        call_spans=call_spans,
+        tracer_provider=tracer_provider,
+        meter_provider=meter_provider,
     )
+    return _Channel(client, _Pool(channel, replicas), replay_limit)

@@ -1,15 +1,20 @@
 """Statuses that arise on this side of a blocking call, with the interface that grpcio gives its own."""
 
 from collections.abc import Callable
-from typing import Any
+from types import TracebackType
+from typing import Any, NoReturn, Self
 
 import grpc
+
+from hedgerow_grpc._status import Status
 
 CLOSED = "Channel closed!"
 
 
 class Finished(grpc.Call):
-    def __init__(self, code: grpc.StatusCode, details: str = "", like: Any = None, without: str = "") -> None:
+    def __init__(
+        self, code: grpc.StatusCode, details: str = "", like: Status | None = None, without: str = ""
+    ) -> None:
         self._code = code
         self._details = details
         self._initial = tuple(like.initial_metadata() or ()) if like else ()
@@ -59,14 +64,14 @@ class LocalRpcError(Finished, grpc.RpcError, grpc.Future):  # type: ignore[type-
     def done(self) -> bool:
         return True
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> NoReturn:
         raise self
 
     def exception(self, timeout: float | None = None) -> Exception:
         return self
 
-    def traceback(self, timeout: float | None = None) -> Any:
+    def traceback(self, timeout: float | None = None) -> TracebackType | None:
         return self.__traceback__
 
-    def add_done_callback(self, fn: Callable[[Any], None]) -> None:
+    def add_done_callback(self, fn: Callable[[Self], None]) -> None:
         fn(self)

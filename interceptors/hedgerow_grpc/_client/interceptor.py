@@ -1,19 +1,22 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import grpc
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow import ConfigError
+from hedgerow import ConfigError, Policy
 from hedgerow.adapter import Client, Policies
-from hedgerow_grpc._client.call import OPTIONS, Endpoint, snapshot
-from hedgerow_grpc._client.channel import start_stream
-from hedgerow_grpc._client.methods import REPLAY_LIMIT, GrpcClient, Ours
-from hedgerow_grpc._client.rpc import Rpc
-from hedgerow_grpc._client.senders import BlockingStreamSender, UnarySender
+from hedgerow_grpc._client.call import snapshot
+from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
+from hedgerow_grpc._client.replicas import Ours
+from hedgerow_grpc._client.rpc import ResponseStream, Rpc
+from hedgerow_grpc._client.senders import BlockingRpc, BlockingStreamSender, UnarySender
+from hedgerow_grpc._internals import CLOSED_BLOCKING, Core, channel_to_register_on
+
+Continuation = Callable[[grpc.ClientCallDetails, Any], BlockingRpc]
 
 _CANNOT_HEDGE = (
     "ClientInterceptor cannot hedge, because grpcio gives it no way to cancel the loser; "
@@ -23,11 +26,11 @@ _CANNOT_HEDGE = (
 
 class _Fields(NamedTuple):
     method: str
-    timeout: Any
-    metadata: Any
-    credentials: Any
-    wait_for_ready: Any
-    compression: Any
+    timeout: float | None
+    metadata: tuple[tuple[str, str | bytes], ...] | None
+    credentials: grpc.CallCredentials | None
+    wait_for_ready: bool | None
+    compression: grpc.Compression | None
 
 
 class _Details(_Fields, grpc.ClientCallDetails):
@@ -37,11 +40,11 @@ class _Details(_Fields, grpc.ClientCallDetails):
 class _Continuation:
     """Makes a `continuation` look like a multi-callable. It blocks unless the caller asked for a future."""
 
-    def __init__(self, continuation: Callable[..., Any], method: str) -> None:
+    def __init__(self, continuation: Continuation, method: str) -> None:
         self._continuation = continuation
         self._method = method
 
-    def __call__(self, request: Any, **details: Any) -> Any:
+    def __call__(self, request: object, **details: Any) -> BlockingRpc:
         return self._continuation(_Details(self._method, **details), request)
 
     future = __call__
@@ -54,7 +57,17 @@ class ClientInterceptor(
     grpc.StreamUnaryClientInterceptor,
     grpc.StreamStreamClientInterceptor,
 ):
-    """For `grpc.intercept_channel`. It does all that `intercept_channel` does but hedge and use replicas."""
+    """For `grpc.intercept_channel`. It does all that `intercept_channel` does but hedge and use replicas.
+
+    Args:
+        policy: One `Policy`, or a mapping from a pattern such as "pkg.Service/*" to a `Policy`. A hedge in it
+            is a `ConfigError`. One from an `override` or a watched file is ignored.
+        target: The dependency's name. By default it is each method's service.
+        replay_limit: The bytes of a request stream that each call keeps for a retry.
+        call_spans: False leaves out the span around each call's attempts.
+        tracer_provider: In place of the global one.
+        meter_provider: In place of the global one.
+    """
 
     def __init__(
         self,
@@ -66,52 +79,62 @@ class ClientInterceptor(
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        self._client = GrpcClient(
-            Client(
-                policy,
-                blocking=True,
-                target=target,
-                call_spans=call_spans,
-                tracer_provider=tracer_provider,
-                meter_provider=meter_provider,
-            ),
-            (),
-            replay_limit,
+        client = Client(
+            policy,
+            blocking=True,
+            target=target,
+            call_spans=call_spans,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
         )
-        if any(each.hedge for each in self._client.client.policies().values()):
+        # A file that gains a hedge while it is watched must not stop the next process from starting.
+        if isinstance(policy, Policy | Mapping) and any(each.hedge for each in client.policies().values()):
             raise ConfigError(_CANNOT_HEDGE)
+        self._client = GrpcClient(client, replay_limit)
+        self._hedgerow_describe = self._client.describe
 
-    def _call(self, kind: Any, continuation: Any, details: Any, request: Any, *streaming: bool) -> Any:
-        callables = [_Continuation(continuation, details.method)]
-        endpoint = Endpoint(self._client, self._client.operation(details.method, *streaming), callables)
-        options = {name: getattr(details, name, None) for name in OPTIONS}
-        call = kind.call(endpoint, request, details.timeout, details.metadata, options)
-        if call.policy.hedge is not None:  # from an override
-            raise ConfigError(_CANNOT_HEDGE)
-        return call
+    def _start(
+        self,
+        continuation: Continuation,
+        details: grpc.ClientCallDetails,
+        request: object,
+        request_streaming: bool,
+        response_streaming: bool,
+    ) -> BlockingRpc:
+        channel = channel_to_register_on(continuation)
+        if channel is not None and not Core(channel).register(details.method):
+            raise ValueError(CLOSED_BLOCKING)
+        start = _Continuation(continuation, details.method)
+        operation = self._client.operation(details.method, request_streaming, response_streaming)
+        options = {name: getattr(details, name, None) for name in _Fields._fields[3:]}
+        sender = BlockingStreamSender if request_streaming or response_streaming else UnarySender
+        endpoint = Endpoint(self._client, operation, lambda attempt: start)
+        # A request that is only rewindable is retried, and never hedged.
+        call = sender.call(endpoint, request, details.timeout, details.metadata, options, "rewindable")
+        return (ResponseStream if response_streaming else Rpc)(call, set())
 
-    def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        return Rpc(
-            self._call(UnarySender, continuation, client_call_details, snapshot(request), False, False), set()
-        )
+    def intercept_unary_unary(
+        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
+    ) -> BlockingRpc:
+        return self._start(continuation, client_call_details, snapshot(request), False, False)
 
-    def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        return start_stream(
-            self._call(BlockingStreamSender, continuation, client_call_details, request, False, True), set()
-        )
+    def intercept_unary_stream(
+        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
+    ) -> BlockingRpc:
+        return self._start(continuation, client_call_details, request, False, True)
 
     def intercept_stream_unary(
-        self, continuation: Any, client_call_details: Any, request_iterator: Iterator[Any]
-    ) -> Any:
-        call = self._call(
-            BlockingStreamSender, continuation, client_call_details, request_iterator, True, False
-        )
-        return start_stream(call, set())
+        self,
+        continuation: Continuation,
+        client_call_details: grpc.ClientCallDetails,
+        request_iterator: Iterator[object],
+    ) -> BlockingRpc:
+        return self._start(continuation, client_call_details, request_iterator, True, False)
 
     def intercept_stream_stream(
-        self, continuation: Any, client_call_details: Any, request_iterator: Iterator[Any]
-    ) -> Any:
-        call = self._call(
-            BlockingStreamSender, continuation, client_call_details, request_iterator, True, True
-        )
-        return start_stream(call, set())
+        self,
+        continuation: Continuation,
+        client_call_details: grpc.ClientCallDetails,
+        request_iterator: Iterator[object],
+    ) -> BlockingRpc:
+        return self._start(continuation, client_call_details, request_iterator, True, True)

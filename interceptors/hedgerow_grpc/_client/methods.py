@@ -1,18 +1,21 @@
-"""What the gRPC client entry points share: their channels' addresses, and what each method declares."""
+"""What the gRPC client entry points share: their settings, and what each method declares."""
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf.descriptor import MethodDescriptor
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Client, Operation, Replicas, Safety, check_count
+from hedgerow.adapter import Attempt, Client, Description, Operation, Replicas, Safety, check_count
+from hedgerow_grpc._client.replicas import address_of
+from hedgerow_grpc._internals import probe
 
-SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 REPLAY_LIMIT = 256 * 1024
-TWICE = "this channel is already intercepted by Hedgerow; a second layer would multiply its retries"
+
+Serializer = Callable[[Any], bytes]
 
 _KEPT_METHODS = 1024
 _LEVELS: dict[int, Safety] = {
@@ -20,18 +23,18 @@ _LEVELS: dict[int, Safety] = {
     descriptor_pb2.MethodOptions.IDEMPOTENT: "idempotent",
 }
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^]]+)]|(?P<host>[^:/,]+)):(?P<port>[0-9]+)")
+_METHOD_NAME = re.compile(r"/?[^/\s*]+/[^/\s*]+")
 
 
-class Ours:
-    """Marks the channels and interceptors of this package."""
+def _methods(service: str) -> dict[str, MethodDescriptor]:
+    try:
+        return dict(descriptor_pool.Default().FindServiceByName(service).methods_by_name)
+    except KeyError:
+        return {}
 
 
 def _declared_levels(service: str) -> dict[str, Safety]:
-    try:
-        methods = descriptor_pool.Default().FindServiceByName(service).methods
-    except KeyError:
-        return {}
-    levels = {method.name: method.GetOptions().idempotency_level for method in methods}
+    levels = {name: method.GetOptions().idempotency_level for name, method in _methods(service).items()}
     return {name: _LEVELS[level] for name, level in levels.items() if level in _LEVELS}
 
 
@@ -44,41 +47,11 @@ def declared_safety(name: str) -> Safety | None:
     return _LEVELS.get(descriptor.GetOptions().idempotency_level)
 
 
-def _address(channel: Any) -> str | None:
-    """grpcio has no public way to ask a channel for its target or its interceptors."""
-    while channel is not None:
-        interceptors = (
-            getattr(channel, "_interceptor", None),
-            *getattr(channel, "_unary_unary_interceptors", ()),
-        )
-        if any(isinstance(layer, Ours) for layer in (channel, *interceptors)):
-            raise ConfigError(TWICE)
-        target = getattr(channel, "target", None)  # a method in one API, and a field in the other
-        if isinstance(target := target() if callable(target) else target, bytes):
-            return target.decode().removeprefix("dns:///")
-        channel = getattr(channel, "_channel", None)
-    return None
-
-
-def _is_plain(channel: Any) -> bool:
-    intercepted = any(getattr(channel, f"_{shape}_interceptors", None) for shape in SHAPES)
-    return type(channel).__module__ in ("grpc._channel", "grpc.aio._channel") and not intercepted
-
-
-def as_replicas(channels: Any, kind: type) -> list[Any]:
-    replicas = list(channels) if isinstance(channels, list | tuple) else [channels]
-    if not replicas or not all(isinstance(replica, kind) for replica in replicas):
-        wanted = "grpc.aio.Channel" if ".aio" in kind.__module__ else "grpc.Channel"
-        raise ConfigError(
-            f"channel must be a {wanted}, or a list with one for each replica, not {channels!r}"
-        )
-    return replicas
-
-
 @functools.lru_cache(_KEPT_METHODS)
-def span_attributes(name: str, address: str | None) -> dict[str, Any]:
-    attributes: dict[str, Any] = {"rpc.system.name": "grpc", "rpc.method": name}
-    if parts := _HOST_AND_PORT.fullmatch(address or ""):
+def span_attributes(name: str, replica: str | None) -> dict[str, str | int]:
+    attributes: dict[str, str | int] = {"rpc.system.name": "grpc", "rpc.method": name}
+    address = address_of(replica or "")
+    if parts := _HOST_AND_PORT.fullmatch(address):
         attributes["server.address"] = parts["ipv6"] or parts["host"]
         attributes["server.port"] = int(parts["port"])
     elif address:
@@ -86,7 +59,13 @@ def span_attributes(name: str, address: str | None) -> dict[str, Any]:
     return attributes
 
 
-def _operation(target: str, replicas: Replicas | None, path: str | bytes, *streaming: bool) -> Operation:
+def _operation(
+    target: str,
+    replicas: Replicas | None,
+    path: str | bytes,
+    request_streaming: bool,
+    response_streaming: bool,
+) -> Operation:
     name = (path.decode() if isinstance(path, bytes) else path).removeprefix("/")
     service, _, method = name.partition("/")
     levels = _declared_levels(service)
@@ -94,28 +73,53 @@ def _operation(target: str, replicas: Replicas | None, path: str | bytes, *strea
         name,
         target or service,
         "grpc",
-        levels.get(method),
-        replicas,
-        streaming[0],
-        streaming[1],
-        bool(levels),
+        declared=levels.get(method),
+        replicas=replicas,
+        request_streaming=request_streaming,
+        response_streaming=response_streaming,
+        known_write=bool(levels),
     )
 
 
 class GrpcClient:
-    def __init__(self, client: Client, channels: Sequence[Any], replay_limit: int) -> None:
+    """`name` is the default target. Without one, it is each method's service."""
+
+    def __init__(
+        self, client: Client, replay_limit: int, name: str = "", replicas: Replicas | None = None
+    ) -> None:
+        probe()
         check_count("replay_limit", replay_limit, least=0)
         self.client = client
         self.replay_limit = replay_limit
-        self.by_interceptors = not channels  # under asyncio, their continuation is a coroutine
-        self.has_inner_layers = not channels or not all(map(_is_plain, channels))
-        addresses = [_address(channel) for channel in channels]
-        # The name of each replica, and its position. Two channels may have one address, or none.
-        self.positions: dict[str, int] = {}
-        self.addresses: dict[str | None, str | None] = {}
-        for position, address in enumerate(addresses):
-            name = address if address and address not in self.positions else f"{address or ''}#{position}"
-            self.positions[name], self.addresses[name] = position, address
-        replicas = Replicas(list(self.positions)) if any(addresses) or addresses[1:] else None
-        target = ",".join(sorted(set(filter(None, addresses))))
-        self.operation = functools.lru_cache(_KEPT_METHODS)(functools.partial(_operation, target, replicas))
+        self.operation = functools.lru_cache(_KEPT_METHODS)(functools.partial(_operation, name, replicas))
+
+    def describe(self, method: str) -> tuple[Client, Description]:
+        """For `hedgerow.explain`. A method whose `.proto` has not been imported counts as unary."""
+        if not (isinstance(method, str) and _METHOD_NAME.fullmatch(method)):
+            raise ConfigError(f"a gRPC call is named as 'package.Service/Method', not {method!r}")
+        service, _, name = method.removeprefix("/").partition("/")
+        shape = descriptor_pb2.MethodDescriptorProto()
+        if (descriptor := _methods(service).get(name)) is not None:
+            descriptor.CopyToProto(shape)
+        return self.client, Description(
+            self.operation(method, shape.client_streaming, shape.server_streaming)
+        )
+
+
+def _nothing_to_release(attempt: Attempt) -> None:
+    pass
+
+
+class Endpoint(NamedTuple):
+    """A method, and how to start an attempt of it.
+
+    `lease` gives grpcio's multi-callable for an attempt's replica, or a stand-in for it, until `release`.
+    `may_block` says whether starting one runs an interceptor, which may wait for its call.
+    """
+
+    client: GrpcClient
+    operation: Operation
+    lease: Callable[[Attempt], Any]
+    release: Callable[[Attempt], None] = _nothing_to_release
+    may_block: Callable[[], bool] = lambda: True
+    serializer: Serializer | None = None

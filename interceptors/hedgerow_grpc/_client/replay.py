@@ -1,20 +1,29 @@
 """A request stream's bounded replay buffer, and the call that streams through it. No I/O, and no locks."""
 
+import contextlib
 import copy
+import enum
 from collections import deque
-from typing import Any, Self
+from typing import Self
 
 from google.protobuf.message import Message
 
 from hedgerow.adapter import Attempt, Call, Failure, Outcome
-from hedgerow_grpc._client.call import Endpoint, GrpcSender, snapshot
+from hedgerow_grpc._client.call import GrpcSender, Rpc, snapshot
+from hedgerow_grpc._client.methods import Endpoint
 
 # What a message is charged at least, so that empty ones cannot fill memory.
 _LEAST_SIZE = 32
 
-# As a reply's value: the server's first response was its headers, or the end of the stream.
-HEADERS: Any = object()
-END: Any = object()
+
+class Marker(enum.Enum):
+    """In a message's place."""
+
+    NO_MESSAGE = enum.auto()  # none is at hand, though one may follow
+    END = enum.auto()
+
+
+NO_MESSAGE, END = Marker.NO_MESSAGE, Marker.END
 
 # Empty headers look the same as a failure, whose status follows within this time.
 STATUS_LAG = 0.1
@@ -35,28 +44,31 @@ class Replay:
         self._serializer = endpoint.serializer
         self._answers_at_end = not endpoint.operation.response_streaming
         self._room = endpoint.client.replay_limit
-        self._messages: deque[Any] = deque()
+        self._messages: deque[object] = deque()
         self._dropped = 0
         self.count = 0
         self.keeping = True
         self.complete = False
         self.cursor: Cursor | None = None
 
-    def add(self, message: Any) -> None:
+    def add(self, message: object) -> None:
         if self.keeping:
-            self._room -= max(self._size(message), _LEAST_SIZE)
-            self.keeping = self._room >= 0
-        if self.keeping:
-            message = snapshot(message) if isinstance(message, Message) else copy.deepcopy(message)
+            self.keeping = False
+            # What cannot be measured or copied is sent once, and grpcio says if it cannot be serialized.
+            with contextlib.suppress(Exception):
+                self._room -= max(self._size(message), _LEAST_SIZE)
+                if self._room >= 0:
+                    message = snapshot(message) if isinstance(message, Message) else copy.deepcopy(message)
+                    self.keeping = True
         self._messages.append(message)
         self.count += 1
 
-    def _size(self, message: Any) -> int:
+    def _size(self, message: object) -> int:
         if isinstance(message, Message):
             return message.ByteSize()
         if isinstance(message, bytes):
             return len(message)
-        # An interceptor is not told the serializer. What cannot be measured is not kept.
+        # An interceptor is not told the serializer.
         return len(self._serializer(message)) if self._serializer else self._room + 1
 
     def begin(self, attempt: Attempt) -> Cursor:
@@ -64,15 +76,15 @@ class Replay:
         attempt.pause()
         return self.cursor
 
-    def take(self, cursor: Cursor) -> Any:
-        """The current cursor's next message, `END`, or None if the caller has yet to give it."""
+    def take(self, cursor: Cursor) -> object:
+        """The current cursor's next message, `END`, or `NO_MESSAGE` if the caller has yet to give it."""
         while not self.keeping and self._dropped < cursor.position:
             self._messages.popleft()
             self._dropped += 1
         if cursor.position == self.count and not self.complete:
             if self._answers_at_end:
                 cursor.attempt.pause()
-            return None
+            return NO_MESSAGE
         cursor.attempt.resume()
         if cursor.position == self.count:
             return END
@@ -80,13 +92,12 @@ class Replay:
         return self._messages[cursor.position - 1 - self._dropped]
 
 
-class StreamSender(GrpcSender):
+class StreamSender(GrpcSender[Rpc]):
     """Retried until the server's first response: headers that are not empty, or a message."""
 
     replay: Replay | None = None
 
     def prepare(self, call: Call[Self]) -> None:
-        super().prepare(call)
         self.attempts: dict[int | None, Attempt] = {}
         self.headed: Attempt | None = None  # the running attempt, if it got empty headers
         self._may_repeat = call.may_repeat
@@ -121,10 +132,10 @@ class StreamSender(GrpcSender):
         self, number: int | None, error: Exception | None, *, cancelled: bool = False
     ) -> Exception | None:
         """The winner's stream has ended. Give the error for the caller."""
-        attempt = self.attempts.get(number)
-        self.attempts = {}
+        attempt = self.attempts.pop(number, None)
         if attempt is None:
             return error
+        self.endpoint.release(attempt)
         if cancelled or error is None:
             attempt.finish(Outcome("cancelled") if cancelled else None)
             return error

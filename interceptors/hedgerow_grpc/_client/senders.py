@@ -6,63 +6,120 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import grpc
 
-from hedgerow.adapter import Attempt, BlockingSender, Call, CallbackSender, Reply, blend, in_thread
+from hedgerow.adapter import (
+    Attempt,
+    Call,
+    CallbackSender,
+    Failure,
+    Outcome,
+    OwnError,
+    Reply,
+    blend,
+    in_thread,
+)
 from hedgerow_grpc._client.call import GrpcSender, Stamped
-from hedgerow_grpc._client.errors import LocalRpcError
-from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamSender
-from hedgerow_grpc._status import SUCCESS
+from hedgerow_grpc._client.errors import CLOSED, LocalRpcError
+from hedgerow_grpc._client.feed import Feed
+from hedgerow_grpc._client.replay import END, NO_MESSAGE, Cursor, StreamSender
+from hedgerow_grpc._internals import means_closed
+from hedgerow_grpc._status import SUCCESS, Status
+
+# A future, a call and an iterator in one, or whichever part of that an inner interceptor gives.
+BlockingRpc = Any
+Done = Callable[[Reply | Exception], None]
 
 # How long past an attempt's time Hedgerow waits for grpcio's own timeout, which a callback can hold up.
 _BACKSTOP = 0.1
 
 
-class _Metadata(list[Any], Stamped):
+class _Metadata(list[tuple[str, str | bytes]], Stamped):
     __slots__ = ()
 
 
-class BlockingGrpcSender(GrpcSender, BlockingSender):
+class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
     stamp = _Metadata
+    # What grpcio raised while the caller was making the call, and so would have raised to the caller.
+    start_error: Exception | None = None
+    _caller: int | None = None  # its thread, until an attempt is opened anywhere else
+
+    def prepare(self, call: Call[Self]) -> None:
+        self._caller = threading.get_ident()
 
     def status_as(
-        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any, without: str = ""
+        self,
+        kind: OwnError | None,
+        code: grpc.StatusCode,
+        details: str,
+        like: Status | None,
+        without: str = "",
     ) -> Exception:
         error: Exception = blend(LocalRpcError, kind)(code, details, like, without)
         return error
 
+    def classify(self, attempt: Attempt, error: Exception) -> Failure:
+        if means_closed(error) and (attempt.number > 1 or self._caller is None):
+            # For its caller, the call was already running when the channel closed.
+            return Failure(Outcome("status", "CANCELLED"), LocalRpcError(grpc.StatusCode.CANCELLED, CLOSED))
+        return super().classify(attempt, error)
 
-class UnarySender(BlockingGrpcSender, CallbackSender):
+    def _opens_here(self, attempt: Attempt, *, timed: bool) -> bool:
+        """An inner interceptor may wait for its call. That may hold up the caller, but no timer or hedge."""
+        may_block = self.endpoint.may_block()
+        if attempt.number > 1 or self._caller != threading.get_ident() or (timed and may_block):
+            self._caller = None
+        return self._caller is not None or not may_block
+
+    def _failed_to_open(self, attempt: Attempt, error: Exception) -> None:
+        self.endpoint.release(attempt)
+        if self._caller is not None:
+            self.start_error = error
+
+
+def _in_thread(job: Callable[[], Reply | None], done: Done) -> None:
+    def work() -> None:
+        result: Reply | Exception | None
+        try:
+            result = job()
+        except Exception as error:
+            result = error
+        except BaseException as error:  # an interceptor's SystemExit must not leave the caller waiting
+            result = RuntimeError(f"the attempt ended with {error!r}")
+        if result is not None:
+            done(result)
+
+    in_thread(work)
+
+
+class UnarySender(BlockingGrpcSender):
     wants_call = False
 
-    def send(self, attempt: Attempt) -> Reply:
-        start = self.callable_for(attempt)
-        if not self.wants_call:
-            return Reply(SUCCESS, self.invoke(start, attempt, self.request))
-        value, self.rpcs[attempt.number] = self.invoke(start.with_call, attempt, self.request)
-        return Reply(SUCCESS, value)
-
     def prepare(self, call: Call[Self]) -> None:
-        super().prepare(call)
-        self._may_hedge = call.policy.hedge is not None
+        self._caller = threading.get_ident()
+        self._may_hedge = call.policy.hedge is not None and call.description.body == "memory"
 
-    def start(self, attempt: Attempt, done: Callable[[Reply | Exception], None]) -> None:
-        def open_elsewhere() -> None:
-            try:
-                self._open(attempt, done)
-            except Exception as error:
-                done(error)
+    def send(self, attempt: Attempt) -> Reply:
+        try:
+            start = self.endpoint.lease(attempt)
+            if not self.wants_call:
+                return Reply(SUCCESS, self.invoke(start, attempt, self.request))
+            value, self.rpcs[attempt.number] = self.invoke(start.with_call, attempt, self.request)
+            return Reply(SUCCESS, value)
+        finally:
+            self.endpoint.release(attempt)
 
-        # An inner interceptor may wait for its call. That must hold up neither the timers nor a hedge.
-        if self.endpoint.client.has_inner_layers and (attempt.number > 1 or self._may_hedge):
-            in_thread(open_elsewhere)
-        else:
+    def start(self, attempt: Attempt, done: Done) -> None:
+        if self._opens_here(attempt, timed=self._may_hedge):
             self._open(attempt, done)
+        else:
+            _in_thread(lambda: self._open(attempt, done), done)
 
-    def _open(self, attempt: Attempt, done: Callable[[Reply | Exception], None]) -> None:
-        def ended(rpc: Any) -> None:
+    def _open(self, attempt: Attempt, done: Done) -> None:
+        def ended(rpc: BlockingRpc) -> None:
+            self.endpoint.release(attempt)
             try:
                 value = rpc.result()
             except Exception as error:
@@ -70,7 +127,11 @@ class UnarySender(BlockingGrpcSender, CallbackSender):
             else:
                 done(Reply(SUCCESS, value))
 
-        rpc = self.invoke(self.callable_for(attempt).future, attempt, self.request, _BACKSTOP)
+        try:
+            rpc = self.invoke(self.endpoint.lease(attempt).future, attempt, self.request, _BACKSTOP)
+        except Exception as error:
+            self._failed_to_open(attempt, error)
+            raise
         self.rpcs[attempt.number] = rpc
         attempt.on_cancel(rpc.cancel)
         rpc.add_done_callback(ended)
@@ -82,11 +143,11 @@ class _Generated:
     It keeps one context, whichever thread reads it, as the interceptor may hold a span open across yields.
     """
 
-    def __init__(self, generator: Any) -> None:
+    def __init__(self, generator: Iterator[object]) -> None:
         self._generator = generator
         self._run = contextvars.copy_context().run
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return self._run(next, self._generator)
 
     def cancel(self) -> None:
@@ -94,97 +155,59 @@ class _Generated:
             self._run(getattr(self._generator, "close", tuple))
 
 
-class _Feed:
-    """Gives each attempt's thread the caller's messages. The caller's iterator is read once, on demand."""
-
-    def __init__(self, replay: Replay, source: Iterator[Any]) -> None:
-        self.changed = threading.Condition()
-        self._replay = replay
-        self._source = source
-        self._pulling = False
-        self._failure: Exception | None = None
-
-    def messages(self, cursor: Cursor, over: "queue.SimpleQueue[bool]") -> Iterator[Any]:
-        while (message := self._next(cursor)) is not END:
-            if message is None:
-                # To end now would tell a call that is still open that the upload is whole.
-                try:
-                    cancelled = over.get()
-                    while not cancelled:  # its handle may be about to arrive
-                        cancelled = over.get(timeout=STATUS_LAG * 5)
-                except queue.Empty:
-                    raise RuntimeError("the attempt was abandoned") from None  # the only way left to end it
-                return
-            yield message
-
-    def _next(self, cursor: Cursor) -> Any:
-        replay = self._replay
-        with self.changed:
-            while replay.cursor is cursor:
-                if (message := replay.take(cursor)) is not None:
-                    return message
-                if self._failure is not None:
-                    raise self._failure
-                if self._pulling:
-                    self.changed.wait()
-                else:
-                    self._pull()
-        return None
-
-    def _pull(self) -> None:
-        self._pulling = True
-        try:
-            self.changed.release()
-            try:
-                message = next(self._source, END)
-            finally:
-                self.changed.acquire()
-            if message is END:
-                self._replay.complete = True
-            elif message is None:
-                raise TypeError("the request iterator gave None")
-            else:
-                self._replay.add(message)
-        except Exception as error:
-            self._failure = error
-        finally:
-            self._pulling = False
-            self.changed.notify_all()
-
-
-class BlockingStreamSender(StreamSender, BlockingGrpcSender):
+class BlockingStreamSender(StreamSender[BlockingRpc], BlockingGrpcSender):
     """Each attempt waits for its first response on a thread, as grpcio has no other way to wait for it."""
 
-    _feed: _Feed | None = None
+    _feed: Feed | None = None
 
     def prepare(self, call: Call[Self]) -> None:
-        super().prepare(call)
+        StreamSender.prepare(self, call)
+        BlockingGrpcSender.prepare(self, call)
+        self._timed = call.policy.attempt_timeout is not None
         # Tells each attempt's feed that it is over, and whether grpcio knows.
         self._over: defaultdict[int, queue.SimpleQueue[bool]] = defaultdict(queue.SimpleQueue)
         if self.replay is not None:
-            self._feed = _Feed(self.replay, self.request)
+            self._feed = Feed(self.replay, cast(Iterator[object], self.request))
 
-    def send(self, attempt: Attempt) -> Reply:
+    def start(self, attempt: Attempt, done: Done) -> None:
+        if self._opens_here(attempt, timed=self._timed):
+            self._open(attempt)
+        _in_thread(lambda: self.send(attempt), done)
+
+    def _open(self, attempt: Attempt) -> None:
         number, request = attempt.number, self.request
         self.attempts[number] = attempt
         if self._feed is not None and self.replay is not None:
             with self._feed.changed:
                 cursor = Cursor(attempt) if attempt.abandoned else self.replay.begin(attempt)
                 request = self._feed.messages(cursor, self._over[number])
-        streams, start = self.endpoint.operation.response_streaming, self.callable_for(attempt)
-        attempt.on_cancel(lambda: self.interrupt(number))
+        attempt.on_cancel(lambda: self.interrupt(attempt))
         try:
-            rpc = self.invoke(start if streams else start.future, attempt, request)
-            handle = self.rpcs[number] = rpc if hasattr(rpc, "cancel") else _Generated(rpc)
-            if attempt.abandoned:  # while it was starting
-                self.interrupt(number)
-            if isinstance(rpc, grpc.Call) and rpc.initial_metadata():
-                return Reply(SUCCESS, HEADERS, streaming=True)
-            self.headed = None if attempt.abandoned else attempt
-            return Reply(SUCCESS, next(handle, END) if streams else rpc.result(), streaming=True)
-        except Exception:
-            self.interrupt(number)
+            start = self.endpoint.lease(attempt)
+            rpc = self.invoke(
+                start if self.endpoint.operation.response_streaming else start.future, attempt, request
+            )
+        except Exception as error:
             self._over[number].put(True)
+            self._failed_to_open(attempt, error)
+            raise
+        self.rpcs[number] = rpc if hasattr(rpc, "cancel") else _Generated(rpc)
+        if attempt.abandoned:  # while it was starting
+            self.interrupt(attempt)
+
+    def send(self, attempt: Attempt) -> Reply:
+        if attempt.number not in self.rpcs:
+            self._open(attempt)
+        rpc = self.rpcs[attempt.number]
+        try:
+            if isinstance(rpc, grpc.Call) and rpc.initial_metadata():
+                return Reply(SUCCESS, NO_MESSAGE, streaming=True)
+            self.headed = None if attempt.abandoned else attempt
+            streams = self.endpoint.operation.response_streaming
+            return Reply(SUCCESS, next(rpc, END) if streams else rpc.result(), streaming=True)
+        except BaseException:
+            self.interrupt(attempt)
+            self._over[attempt.number].put(True)
             raise
 
     def retire(self, attempt: Attempt | None = None) -> None:
@@ -194,10 +217,11 @@ class BlockingStreamSender(StreamSender, BlockingGrpcSender):
             super().retire(attempt)
             self._feed.changed.notify_all()
 
-    def interrupt(self, number: int) -> None:
-        if (rpc := self.rpcs.get(number)) is not None:
+    def interrupt(self, attempt: Attempt) -> None:
+        if (rpc := self.rpcs.get(attempt.number)) is not None:
             rpc.cancel()
-        self._over[number].put(isinstance(rpc, grpc.Call))
+            self.endpoint.release(attempt)
+        self._over[attempt.number].put(isinstance(rpc, grpc.Call))
 
     def close(self, winner: int | None) -> None:
         """The call has ended: let go of the threads that feed it."""

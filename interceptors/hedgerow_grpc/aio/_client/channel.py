@@ -1,34 +1,40 @@
 """`intercept_channel` for asyncio channels."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import grpc
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow.adapter import Client, Policies
-from hedgerow_grpc._client.call import OPTIONS, Endpoint
-from hedgerow_grpc._client.methods import REPLAY_LIMIT, GrpcClient, as_replicas
-from hedgerow_grpc._client.replicas import ChannelSet
+from hedgerow import ConfigError
+from hedgerow.adapter import Client, Policies, Resolver
+from hedgerow_grpc._client.base_channel import BaseChannel
+from hedgerow_grpc._client.call import Options
+from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
+from hedgerow_grpc._client.replicas import ChannelPool
+from hedgerow_grpc._internals import CLOSED_ASYNC, InterceptorLists, State
+from hedgerow_grpc._status import Pairs
 from hedgerow_grpc.aio._client import rpc
-from hedgerow_grpc.aio._client.progress import StreamProgress, UnaryProgress
-from hedgerow_grpc.aio._client.senders import AsyncStreamSender, UnarySender
+from hedgerow_grpc.aio._client.progress import Progress, StreamProgress, UnaryProgress
+from hedgerow_grpc.aio._client.senders import AsyncRpc, AsyncStreamSender, UnarySender
 
-_State = grpc.ChannelConnectivity
-_BEST_FIRST = (_State.READY, _State.CONNECTING, _State.IDLE, _State.TRANSIENT_FAILURE, _State.SHUTDOWN)
 _STREAMS = {(False, True): rpc.UnaryStream, (True, False): rpc.StreamUnary, (True, True): rpc.StreamStream}
+# The seconds between two looks at several replicas' states. grpcio's own watch cannot be withdrawn, so
+# watching them all would leave one behind on each steady replica whenever another changes.
+_LOOK_AGAIN = 0.02
 
 
 def start(
     endpoint: Endpoint,
-    live: set[Any],
-    request: Any,
+    live: set[Progress],
+    request: object,
     timeout: float | None,
-    metadata: Any,
-    options: dict[str, Any],
-) -> Any:
+    metadata: Pairs | None,
+    options: Options,
+) -> AsyncRpc:
     stream = _STREAMS.get((endpoint.operation.request_streaming, endpoint.operation.response_streaming))
     if stream is None:
         call = UnarySender.call(endpoint, request, timeout, metadata, options)
@@ -36,30 +42,64 @@ def start(
     return stream(StreamProgress(AsyncStreamSender.call(endpoint, request, timeout, metadata, options), live))
 
 
+class _Pool(ChannelPool[grpc.aio.Channel]):
+    """An asyncio channel belongs to the loop on which it is made, so changes are made there."""
+
+    kind = grpc.aio.Channel
+
+    def __init__(
+        self,
+        channel: grpc.aio.Channel | Sequence[grpc.aio.Channel] | Callable[[str], grpc.aio.Channel],
+        replicas: Sequence[str] | Resolver | None,
+    ) -> None:
+        self.disposing: set[asyncio.Task[None]] = set()
+        if callable(replicas):
+            try:
+                self._loop = asyncio.get_running_loop()
+            except RuntimeError:
+                raise ConfigError("with replicas that change, intercept in the running event loop") from None
+        super().__init__(channel, replicas)
+
+    def changed(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(self.update)
+
+    def dispose(self, channel: grpc.aio.Channel) -> None:
+        self.disposing.add(task := self._loop.create_task(channel.close(None)))
+        task.add_done_callback(self.disposing.discard)
+
+
 class _MultiCallable:
-    def __init__(self, endpoint: Endpoint, live: set[Any]) -> None:
+    def __init__(self, endpoint: Endpoint, channel: "_Channel") -> None:
         self._endpoint = endpoint
-        self._live = live
+        self._channel = channel
+
+    def _start(
+        self,
+        request: object,
+        timeout: float | None = None,
+        metadata: Pairs | None = None,
+        credentials: grpc.CallCredentials | None = None,
+        wait_for_ready: bool | None = None,
+        compression: grpc.Compression | None = None,
+    ) -> AsyncRpc:
+        if self._channel.closing:
+            raise grpc.aio.UsageError(CLOSED_ASYNC)
+        options: Options = {
+            "credentials": credentials,
+            "wait_for_ready": wait_for_ready,
+            "compression": compression,
+        }
+        return start(self._endpoint, self._channel.live, request, timeout, metadata, options)
 
 
 class _OneRequest(_MultiCallable):
-    def __call__(
-        self, request: Any, *, timeout: float | None = None, metadata: Any = None, **options: Any
-    ) -> Any:
-        return start(self._endpoint, self._live, request, timeout, metadata, options)
+    __call__ = _MultiCallable._start
 
 
 class _ManyRequests(_MultiCallable):
-    def __call__(
-        self,
-        request_iterator: Any = None,
-        timeout: float | None = None,
-        metadata: Any = None,
-        *args: Any,
-        **options: Any,
-    ) -> Any:
-        options.update(zip(OPTIONS, args, strict=False))
-        return start(self._endpoint, self._live, request_iterator, timeout, metadata, options)
+    def __call__(self, request_iterator: object = None, *args: Any, **kwargs: Any) -> AsyncRpc:
+        return self._start(request_iterator, *args, **kwargs)
 
 
 class _UnaryUnary(_OneRequest, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
@@ -78,49 +118,62 @@ class _StreamStream(_ManyRequests, grpc.aio.StreamStreamMultiCallable):  # type:
     pass
 
 
-async def _first(waits: Iterable[Awaitable[None]]) -> None:
-    tasks = [asyncio.ensure_future(wait) for wait in waits]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.gather(*done)
-    finally:
-        for task in tasks:
-            task.cancel()
+_MULTI_CALLABLES: dict[str, type[_MultiCallable]] = {
+    "unary_unary": _UnaryUnary,
+    "unary_stream": _UnaryStream,
+    "stream_unary": _StreamUnary,
+    "stream_stream": _StreamStream,
+}
 
 
-class _Channel(ChannelSet, grpc.aio.Channel):
+class _Channel(BaseChannel[grpc.aio.Channel], InterceptorLists, grpc.aio.Channel):
     """Its connectivity is that of its best replica."""
 
-    multi_callables = (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)
+    _pool: _Pool
 
-    def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:
-        states: list[_State] = [channel.get_state(try_to_connect) for channel in self.channels]
-        return min(states, key=_BEST_FIRST.index)
+    def __init__(self, client: Client, pool: _Pool, replay_limit: int) -> None:
+        BaseChannel.__init__(self, client, pool, replay_limit)
+        InterceptorLists.__init__(self)
+        # Calls that have not ended. One that waits to retry is on no inner channel, yet `close` must end it.
+        self.live: set[Progress] = set()
+        self.closing = False  # it takes no new call, though those that run may still retry
 
-    async def wait_for_state_change(self, last_observed_state: grpc.ChannelConnectivity) -> None:
-        while True:
-            states = [channel.get_state() for channel in self.channels]
-            if min(states, key=_BEST_FIRST.index) != last_observed_state:
-                return
-            await _first(
-                c.wait_for_state_change(state) for c, state in zip(self.channels, states, strict=True)
-            )
+    def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:
+        return _MULTI_CALLABLES[shape](endpoint, self)
+
+    def _prepare(self, channel: grpc.aio.Channel) -> None:
+        self._share_interceptors(channel)
+
+    def get_state(self, try_to_connect: bool = False) -> State:
+        return self._pool.state(try_to_connect)
+
+    async def wait_for_state_change(self, last_observed_state: State) -> None:
+        if self.closing:
+            raise grpc.aio.UsageError(CLOSED_ASYNC)
+        if (only := self._pool.only_channel) is not None:
+            return await only.wait_for_state_change(last_observed_state)
+        while self.get_state() is last_observed_state:
+            await asyncio.sleep(_LOOK_AGAIN)
 
     async def channel_ready(self) -> None:
-        await _first(channel.channel_ready() for channel in self.channels)
+        while (state := self.get_state(try_to_connect=True)) is not State.READY:
+            await self.wait_for_state_change(state)
 
     async def close(self, grace: float | None = None) -> None:
+        if grace and grace < 0 and not self._pool.closed:
+            raise ValueError(f"grace must be non-negative, got {grace}.")
+        self.closing = True
         try:
             if grace and self.live:
                 await asyncio.wait([progress.end for progress in self.live], timeout=grace)
         finally:
-            cancelled = [progress.end for progress in self.live.copy() if progress.cancel()]
-            for channel in self.channels:
-                await channel.close()
-        if cancelled:
-            await asyncio.wait(cancelled)
+            ending = [progress.end for progress in self.live.copy() if progress.cancel()]
+            for channel in self._pool.shut_down():
+                await channel.close(None)
+        if ending := [*ending, *self._pool.disposing]:
+            await asyncio.wait(ending)
 
-    async def __aenter__(self) -> "_Channel":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -128,29 +181,36 @@ class _Channel(ChannelSet, grpc.aio.Channel):
 
 
 def intercept_channel(
-    channel: grpc.aio.Channel | Sequence[grpc.aio.Channel],
+    channel: grpc.aio.Channel | Sequence[grpc.aio.Channel] | Callable[[str], grpc.aio.Channel],
     policy: Policies = None,
     *,
+    replicas: Sequence[str] | Resolver | None = None,
     target: str | None = None,
     replay_limit: int = REPLAY_LIMIT,
     call_spans: bool = True,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
 ) -> grpc.aio.Channel:
-    """As `hedgerow_grpc.intercept_channel`, for `grpc.aio`."""
-    replicas = as_replicas(channel, grpc.aio.Channel)
-    return _Channel(
-        GrpcClient(
-            Client(
-                policy,
-                blocking=False,
-                target=target,
-                call_spans=call_spans,
-                tracer_provider=tracer_provider,
-                meter_provider=meter_provider,
-            ),
-            replicas,
-            replay_limit,
-        ),
-        replicas,
+    """Apply a policy to every call on an asyncio channel. Closing the result closes the channels under it.
+
+    Args:
+        channel: A channel, or a list with one for each replica. With `replicas`, a plain function that opens
+            a channel to an address. It is called on the event loop.
+        policy: One `Policy`, or a mapping from a pattern such as "pkg.Service/*" to a `Policy`.
+        replicas: The addresses, or a function that gives the current ones, such as `hedgerow.dns(...)`.
+        target: The dependency's name. By default it is the channel's address, or the name given to `dns`, or
+            else each method's service.
+        replay_limit: The bytes of a request stream that each call keeps for a retry.
+        call_spans: False leaves out the span around each call's attempts.
+        tracer_provider: In place of the global one.
+        meter_provider: In place of the global one.
+    """
+    client = Client(
+        policy,
+        blocking=False,
+        target=target,
+        call_spans=call_spans,
+        tracer_provider=tracer_provider,
+        meter_provider=meter_provider,
     )
+    return _Channel(client, _Pool(channel, replicas), replay_limit)

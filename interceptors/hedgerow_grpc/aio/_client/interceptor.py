@@ -1,54 +1,78 @@
 """Hedgerow as the stock interceptors of an asyncio channel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import grpc
+from grpc.aio import ClientCallDetails
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from hedgerow.adapter import Client, Policies
-from hedgerow_grpc._client.call import Endpoint
-from hedgerow_grpc._client.methods import REPLAY_LIMIT, GrpcClient, Ours
+from hedgerow_grpc._client.call import Options, snapshot
+from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
+from hedgerow_grpc._client.replicas import Ours
+from hedgerow_grpc._internals import WriteQueue
 from hedgerow_grpc.aio._client.channel import start
+from hedgerow_grpc.aio._client.progress import Progress
+from hedgerow_grpc.aio._client.senders import AsyncRpc
+
+Continuation = Callable[[ClientCallDetails, Any], Any]
 
 
 class _Interceptor(Ours):
     def __init__(self, client: GrpcClient) -> None:
         self._client = client
-        self._live: set[Any] = set()
+        self._hedgerow_describe = client.describe
+        self._live: set[Progress] = set()  # the event loop holds their tasks only weakly
 
-    def _start(self, continuation: Any, details: Any, request: Any, *streaming: bool) -> Any:
+    def _start(
+        self,
+        continuation: Continuation,
+        details: ClientCallDetails,
+        request: object,
+        request_streaming: bool,
+        response_streaming: bool,
+    ) -> AsyncRpc:
         """Returns at once: a caller's `write` waits for the interceptor."""
 
-        def send(request: Any, **attempt: Any) -> Any:
-            return continuation(grpc.aio.ClientCallDetails(details.method, **attempt), request)
+        def send(request: object, **attempt: Any) -> AsyncRpc:
+            return continuation(ClientCallDetails(details.method, **attempt), request)
 
-        endpoint = Endpoint(self._client, self._client.operation(details.method, *streaming), [send])
-        options = {"credentials": details.credentials, "wait_for_ready": details.wait_for_ready}
-        return start(endpoint, self._live, request, details.timeout, details.metadata, options)
+        operation = self._client.operation(details.method, request_streaming, response_streaming)
+        endpoint = Endpoint(self._client, operation, lambda attempt: send)
+        options: Options = {"credentials": details.credentials, "wait_for_ready": details.wait_for_ready}
+        call = start(endpoint, self._live, request, details.timeout, details.metadata, options)
+        if request_streaming:
+            call.queue = WriteQueue.behind(request, snapshot)
+        return call
 
 
 class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):
-    async def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+    async def intercept_unary_unary(
+        self, continuation: Continuation, client_call_details: ClientCallDetails, request: object
+    ) -> AsyncRpc:
         return self._start(continuation, client_call_details, request, False, False)
 
 
 class _UnaryStream(_Interceptor, grpc.aio.UnaryStreamClientInterceptor):
-    async def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+    async def intercept_unary_stream(
+        self, continuation: Continuation, client_call_details: ClientCallDetails, request: object
+    ) -> AsyncRpc:
         return self._start(continuation, client_call_details, request, False, True)
 
 
 class _StreamUnary(_Interceptor, grpc.aio.StreamUnaryClientInterceptor):
     async def intercept_stream_unary(
-        self, continuation: Any, client_call_details: Any, request_iterator: Any
-    ) -> Any:
+        self, continuation: Continuation, client_call_details: ClientCallDetails, request_iterator: object
+    ) -> AsyncRpc:
         return self._start(continuation, client_call_details, request_iterator, True, False)
 
 
 class _StreamStream(_Interceptor, grpc.aio.StreamStreamClientInterceptor):
     async def intercept_stream_stream(
-        self, continuation: Any, client_call_details: Any, request_iterator: Any
-    ) -> Any:
+        self, continuation: Continuation, client_call_details: ClientCallDetails, request_iterator: object
+    ) -> AsyncRpc:
         return self._start(continuation, client_call_details, request_iterator, True, True)
 
 
@@ -61,17 +85,23 @@ def client_interceptors(
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
 ) -> list[grpc.aio.ClientInterceptor]:
-    """For a channel's `interceptors=`. There are four, as grpcio registers an object for one shape only."""
-    client = GrpcClient(
-        Client(
-            policy,
-            blocking=False,
-            target=target,
-            call_spans=call_spans,
-            tracer_provider=tracer_provider,
-            meter_provider=meter_provider,
-        ),
-        (),
-        replay_limit,
+    """For a channel's `interceptors=`. There are four, as grpcio registers an object for one shape only.
+
+    Args:
+        policy: One `Policy`, or a mapping from a pattern such as "pkg.Service/*" to a `Policy`.
+        target: The dependency's name. By default it is each method's service.
+        replay_limit: The bytes of a request stream that each call keeps for a retry.
+        call_spans: False leaves out the span around each call's attempts.
+        tracer_provider: In place of the global one.
+        meter_provider: In place of the global one.
+    """
+    client = Client(
+        policy,
+        blocking=False,
+        target=target,
+        call_spans=call_spans,
+        tracer_provider=tracer_provider,
+        meter_provider=meter_provider,
     )
-    return [_UnaryUnary(client), _UnaryStream(client), _StreamUnary(client), _StreamStream(client)]
+    shared = GrpcClient(client, replay_limit)
+    return [_UnaryUnary(shared), _UnaryStream(shared), _StreamUnary(shared), _StreamStream(shared)]

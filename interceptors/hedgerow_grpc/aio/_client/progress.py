@@ -6,15 +6,15 @@ import contextlib
 import contextvars
 import functools
 import logging
-from collections.abc import AsyncIterable
-from typing import Any
+from collections.abc import AsyncIterable, Iterable
+from typing import Literal, cast
 
 import grpc
 
 from hedgerow.adapter import Call, run_async
-from hedgerow_grpc._client.call import snapshot, winner
-from hedgerow_grpc._client.replay import HEADERS
-from hedgerow_grpc.aio._client.senders import AsyncGrpcSender, AsyncStreamSender, status_of
+from hedgerow_grpc._client.call import CANCELLED_BY_CALLER, snapshot, winner
+from hedgerow_grpc._client.replay import END, NO_MESSAGE, Marker
+from hedgerow_grpc.aio._client.senders import AsyncGrpcSender, AsyncRpc, AsyncStreamSender, status_of
 
 _FINISHED = "RPC already finished."
 _HALF_CLOSED = 'RPC is half closed after calling "done_writing".'
@@ -24,7 +24,7 @@ class Progress(abc.ABC):
     """The state behind a call object. It holds no reference to it, so that dropping a stream cancels it."""
 
     end: asyncio.Future[None]
-    value: Any = None
+    value: object = NO_MESSAGE
     error: Exception | None = None  # kept, as a caller may ask only for the code
     cancelling = False
 
@@ -36,7 +36,7 @@ class Progress(abc.ABC):
     @abc.abstractmethod
     def _interrupt(self) -> None: ...
 
-    async def response(self) -> Any:
+    async def response(self) -> object:
         """Cancelling this cancels the call."""
         try:
             await self.ended()
@@ -66,13 +66,11 @@ class Progress(abc.ABC):
         if self.error is not None:
             raise self.error
 
-    async def status(self) -> Any:
+    async def status(self) -> grpc.aio.AioRpcError:
         await self.ended()
         call = self.call
         if self.cancelled():
-            return call.sender.status_as(
-                None, grpc.StatusCode.CANCELLED, "Locally cancelled by application!", None
-            )
+            return call.sender.status_as(None, grpc.StatusCode.CANCELLED, CANCELLED_BY_CALLER, None)
         if isinstance(self.error, grpc.aio.AioRpcError):
             return self.error
         if self.error is not None:
@@ -86,9 +84,8 @@ class Progress(abc.ABC):
 class UnaryProgress(Progress):
     """`await stub.Method()` runs in the caller's task. A call that is not awaited at once gets its own."""
 
-    _runner: asyncio.Task[Any] | None = None
-    _ended_cancelled: bool | None = None
-    _watched = False
+    _runner: asyncio.Task[object] | None = None
+    _state: Literal["running", "ended", "cancelled"] = "running"
 
     def __init__(self, call: Call[AsyncGrpcSender], live: set[Progress]) -> None:
         Progress.__init__(self, call, live)
@@ -101,17 +98,21 @@ class UnaryProgress(Progress):
     @functools.cached_property
     def end(self) -> asyncio.Future[None]:  # type: ignore[override]
         """Made on demand, since most calls are only ever awaited."""
-        end, self._watched = self._loop.create_future(), True
-        if self._ended_cancelled is not None:
-            _resolve(end, self._ended_cancelled)
+        return self._resolved(self._loop.create_future())
+
+    def _resolved(self, end: asyncio.Future[None]) -> asyncio.Future[None]:
+        if self._state == "cancelled":
+            end.cancel()
+        elif self._state == "ended":
+            end.set_result(None)
         return end
 
     def _spawn(self) -> None:
         self._start = None
         self._runner = asyncio.create_task(self._run())
-        self._runner.add_done_callback(lambda task: self._close(cancelled=True))  # it may never start
+        self._runner.add_done_callback(lambda task: self._close("cancelled"))  # it may never start
 
-    async def response(self) -> Any:
+    async def response(self) -> object:
         # A scope or a span may have been left since the call was made.
         if self._start is None or self._context != contextvars.copy_context():
             return await super().response()
@@ -133,31 +134,24 @@ class UnaryProgress(Progress):
         except Exception as error:
             self.error = error
         except BaseException:
-            self._close(cancelled=True)
+            self._close("cancelled")
             raise
-        self._close(cancelled=False)
+        self._close("ended")
 
     def _interrupt(self) -> None:
         if self._start is not None:
             self._start.cancel()
             self._start = None
-            self._close(cancelled=True)
+            self._close("cancelled")
         elif self._runner is not None:
             self._runner.cancel()
 
-    def _close(self, *, cancelled: bool) -> None:
-        if self._ended_cancelled is None:
-            self._ended_cancelled = cancelled
+    def _close(self, state: Literal["ended", "cancelled"]) -> None:
+        if self._state == "running":
+            self._state = state
             self._live.discard(self)
-            if self._watched:
-                _resolve(self.end, cancelled)
-
-
-def _resolve(end: asyncio.Future[None], cancelled: bool) -> None:
-    if cancelled:
-        end.cancel()
-    else:
-        end.set_result(None)
+            if "end" in vars(self):
+                self._resolved(self.end)
 
 
 class StreamProgress(Progress):
@@ -167,6 +161,7 @@ class StreamProgress(Progress):
         super().__init__(call, live)
         self.end = asyncio.get_event_loop().create_task(self._run())
         self.answered = False  # no other attempt will follow
+        self._may_end = asyncio.Event()  # the message that was read ahead has been taken
         self._pump: asyncio.Task[None] | None = None
         if call.sender.replay is not None and call.sender.request is not None:
             # A task of its own, so that cancelling an attempt does not throw into the caller's generator.
@@ -182,20 +177,55 @@ class StreamProgress(Progress):
             call.sender.notify()
             if (rpc := winner(call)) is not None:
                 self.error = call.sender.end_stream(call.winner, await self._outcome(rpc))
+            if (
+                self.error is None
+                and call.sender.responses is not None
+                and not isinstance(self.value, Marker)
+            ):
+                self._stop_writing()
+                await self._may_end.wait()  # in grpcio a call runs until its last message is read
         except Exception as error:
             self.error = error
 
     def _interrupt(self) -> None:
         self.end.cancel()
+        if (rpc := winner(self.call)) is not None:
+            rpc.cancel()
 
-    async def _outcome(self, rpc: Any) -> Exception | None:
+    async def status(self) -> grpc.aio.AioRpcError:
+        self._may_end.set()
+        return await super().status()
+
+    async def read(self) -> object:
+        """The next message of a response stream, or `END` once the call has ended well."""
+        sender = self.call.sender
         try:
-            if self.call.sender.responses is None and self.value is HEADERS:
+            if not self.answered:
+                await sender.until(lambda: self.answered)
+            if self.answered and not self.cancelled() and sender.responses is not None:
+                message, self.value = self.value, NO_MESSAGE
+                self._may_end.set()
+                if message is NO_MESSAGE:
+                    message = END
+                    with contextlib.suppress(grpc.aio.AioRpcError):  # the task reports it
+                        message = await anext(sender.responses, END)
+                if message is not END and not self.cancelled():
+                    return message
+            await self.ended()
+        except BaseException:
+            self.cancel()
+            raise
+        self.raise_for_status()
+        return END
+
+    async def _outcome(self, rpc: AsyncRpc) -> Exception | None:
+        try:
+            if self.call.sender.responses is None and self.value is NO_MESSAGE:
                 with contextlib.suppress(grpc.aio.AioRpcError):
                     self.value = await rpc
             if await rpc.code() is grpc.StatusCode.OK:
                 return None
-            if rpc.cancelled() and await rpc.details() == "Locally cancelled by application!":
+            if rpc.cancelled() and await rpc.details() == CANCELLED_BY_CALLER:
                 raise asyncio.CancelledError  # its channel was closed
         except asyncio.CancelledError:
             if lost := self.call.sender.lost_status(rpc):
@@ -208,28 +238,30 @@ class StreamProgress(Progress):
         if (rpc := winner(call)) is not None and self.cancelled():
             rpc.cancel()
         call.sender.end_stream(call.winner, None, cancelled=True)
-        if self._pump is not None:
-            self._pump.cancel()
-        call.sender.closed = True
-        call.sender.retire()
+        self._stop_writing()
         self._live.discard(self)
 
-    async def write(self, message: Any) -> None:
+    def _stop_writing(self) -> None:
+        self.call.sender.closed = True
+        self.call.sender.retire()
+        if self._pump is not None:
+            self._pump.cancel()
+
+    async def write(self, message: object) -> None:
         call, replay = self.call, self.call.sender.replay
         assert replay is not None
-        if self.end.done() or self.cancelling:
+        if call.sender.closed or self.end.done() or self.cancelling:
             raise asyncio.InvalidStateError(_FINISHED)
         if replay.complete:
             raise asyncio.InvalidStateError(_HALF_CLOSED)
-        if message is None:
-            raise TypeError("a request cannot be None")
         replay.add(message)
         count = replay.count
         call.sender.notify()
         try:
             await call.sender.until(lambda: call.sender.written >= count)
         except asyncio.CancelledError:
-            self.cancel()
+            if not call.sender.closed:
+                self.cancel()
             raise
         if call.sender.written < count:
             self.raise_for_status()
@@ -242,20 +274,21 @@ class StreamProgress(Progress):
         call.sender.notify()
         await call.sender.until(lambda: call.sender.half_closed)
 
-    async def _write_all(self, source: Any) -> None:
+    async def _write_all(self, source: object) -> None:
         try:
             if isinstance(source, AsyncIterable):
                 async for message in source:
                     await self.write(message)
             else:
-                for message in source:
+                for message in cast(Iterable[object], source):
                     await self.write(message)
             await self.done_writing()
         except asyncio.CancelledError:
-            self.cancel()
+            if not self.call.sender.closed:
+                self.cancel()
             raise
         except Exception as error:
-            if self.cancel():  # as grpcio does
+            if not self.call.sender.closed and self.cancel():  # as grpcio does
                 logging.getLogger("hedgerow").warning(
                     "%s: the request iterator raised %s",
                     self.call.description.operation.name,

@@ -3,49 +3,55 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Generator
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 import grpc
 
 from hedgerow_grpc._client.call import time_remaining, winner
-from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG
-from hedgerow_grpc.aio._client.progress import StreamProgress
+from hedgerow_grpc._client.replay import END, STATUS_LAG
+from hedgerow_grpc._internals import HalfClosable, WriteQueue
+from hedgerow_grpc.aio._client.progress import Progress, StreamProgress, UnaryProgress
+
+AnyProgress = TypeVar("AnyProgress", bound=Progress)
 
 _MIXED_STYLES = "The iterator and read/write APIs may not be mixed on a single RPC."
 
 
-class _Rpc:
-    def __init__(self, progress: Any) -> None:
+class _Rpc(Generic[AnyProgress]):
+    def __init__(self, progress: AnyProgress) -> None:
         self._progress = progress
 
     def cancel(self) -> bool:
-        return bool(self._progress.cancel())
+        return self._progress.cancel()
 
     def cancelled(self) -> bool:
-        return bool(self._progress.cancelled())
+        return self._progress.cancelled()
 
     def done(self) -> bool:
-        return bool(self._progress.cancelling or self._progress.end.done())
+        return self._progress.cancelling or self._progress.end.done()
 
-    def time_remaining(self) -> Any:
+    def time_remaining(self) -> float | None:
         return time_remaining(self._progress.call)
 
-    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self._progress.end.add_done_callback(lambda task: callback(self))
+    def add_done_callback(self, callback: Callable[[Self], None]) -> None:
+        if self.done():
+            callback(self)
+        else:
+            self._progress.end.add_done_callback(lambda task: callback(self))
 
-    async def initial_metadata(self) -> Any:
+    async def initial_metadata(self) -> grpc.aio.Metadata:
         return (await self._progress.status()).initial_metadata()
 
-    async def trailing_metadata(self) -> Any:
+    async def trailing_metadata(self) -> grpc.aio.Metadata:
         return (await self._progress.status()).trailing_metadata()
 
-    async def code(self) -> Any:
+    async def code(self) -> grpc.StatusCode:
         return (await self._progress.status()).code()
 
-    async def details(self) -> Any:
-        return (await self._progress.status()).details()
+    async def details(self) -> str:
+        return (await self._progress.status()).details() or ""
 
-    async def debug_error_string(self) -> Any:
+    async def debug_error_string(self) -> str | None:
         return (await self._progress.status()).debug_error_string()
 
     async def wait_for_connection(self) -> None:
@@ -53,15 +59,13 @@ class _Rpc:
         self._progress.raise_for_status()
 
 
-class _OneResponse(_Rpc):
-    def __await__(self) -> Generator[Any, None, Any]:
-        return self._progress.response().__await__()  # type: ignore[no-any-return]
+class _OneResponse(_Rpc[AnyProgress]):
+    def __await__(self) -> Generator[Any, None, object]:
+        return self._progress.response().__await__()
 
 
-class _Stream(_Rpc):
-    _progress: StreamProgress
-
-    async def initial_metadata(self) -> Any:
+class _Stream(_Rpc[StreamProgress]):
+    async def initial_metadata(self) -> grpc.aio.Metadata:
         progress, call = self._progress, self._progress.call
         while not (progress.answered or call.sender.closed):
             await call.sender.until(lambda: progress.answered or call.sender.headed)
@@ -74,7 +78,10 @@ class _Stream(_Rpc):
                 if headed is not None and headed is call.sender.headed:
                     return grpc.aio.Metadata()
         rpc = winner(call)
-        return await (super().initial_metadata() if rpc is None else rpc.initial_metadata())
+        if rpc is None:
+            return await super().initial_metadata()
+        metadata: grpc.aio.Metadata = await rpc.initial_metadata()
+        return metadata
 
     async def wait_for_connection(self) -> None:
         call, tried = self._progress.call, 0
@@ -92,18 +99,18 @@ class _Stream(_Rpc):
         self._progress.raise_for_status()
 
 
-class _Writer(_Stream):
+class Writer(_Stream, HalfClosable):
+    queue: WriteQueue | None = None  # of the writes that come through interceptors
+
     def _check_style(self) -> None:
         if self._progress.call.sender.request is not None:
             raise grpc.aio.UsageError(_MIXED_STYLES)
 
-    @property
-    def _done_writing_flag(self) -> bool:
-        """grpcio's wrapper of an intercepted call reads this."""
+    def _half_closed(self) -> bool:
         replay = self._progress.call.sender.replay
-        return replay is not None and replay.complete
+        return (replay is not None and replay.complete) or (self.queue is not None and self.queue.ended)
 
-    async def write(self, request: Any) -> None:
+    async def write(self, request: object) -> None:
         self._check_style()
         await self._progress.write(request)
 
@@ -113,34 +120,17 @@ class _Writer(_Stream):
 
 
 class _Reader(_Stream):
-    def __aiter__(self) -> AsyncIterator[Any]:
+    def __aiter__(self) -> AsyncIterator[object]:
         return self
 
-    async def __anext__(self) -> Any:
-        message = await self.read()
-        if message is grpc.aio.EOF:
+    async def __anext__(self) -> object:
+        if (message := await self._progress.read()) is END:
             raise StopAsyncIteration
         return message
 
-    async def read(self) -> Any:
-        progress, call = self._progress, self._progress.call
-        try:
-            if not progress.answered:
-                await call.sender.until(lambda: progress.answered)
-            if progress.answered and not progress.cancelled() and call.sender.responses is not None:
-                message, progress.value = progress.value, HEADERS
-                if message is HEADERS:
-                    message = END
-                    with contextlib.suppress(grpc.aio.AioRpcError):  # the task reports it
-                        message = await anext(call.sender.responses, END)
-                if message is not END:
-                    return message
-            await progress.ended()
-        except BaseException:
-            progress.cancel()
-            raise
-        progress.raise_for_status()
-        return grpc.aio.EOF
+    async def read(self) -> object:
+        message = await self._progress.read()
+        return grpc.aio.EOF if message is END else message
 
 
 class _CancelledWhenDropped(_Stream):
@@ -151,7 +141,7 @@ class _CancelledWhenDropped(_Stream):
                 progress.end.get_loop().call_soon_threadsafe(progress.cancel)
 
 
-class UnaryUnary(_OneResponse, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
+class UnaryUnary(_OneResponse[UnaryProgress], grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
     pass
 
 
@@ -159,9 +149,9 @@ class UnaryStream(_Reader, _CancelledWhenDropped, grpc.aio.UnaryStreamCall):  # 
     pass
 
 
-class StreamUnary(_Writer, _OneResponse, grpc.aio.StreamUnaryCall):  # type: ignore[type-arg]
+class StreamUnary(Writer, _OneResponse[StreamProgress], grpc.aio.StreamUnaryCall):  # type: ignore[type-arg]
     pass
 
 
-class StreamStream(_Writer, _Reader, _CancelledWhenDropped, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
+class StreamStream(Writer, _Reader, _CancelledWhenDropped, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
     pass

@@ -3,49 +3,64 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from types import CoroutineType
 from typing import Any, Self
 
 import grpc
 
-from hedgerow.adapter import AsyncSender, Attempt, Call, Reply, blend
+from hedgerow.adapter import AsyncSender, Attempt, Call, OwnError, Reply, blend
 from hedgerow_grpc._client.call import GrpcSender, Stamped
-from hedgerow_grpc._client.replay import END, HEADERS, STATUS_LAG, Cursor, Replay, StreamSender
-from hedgerow_grpc._status import SUCCESS
+from hedgerow_grpc._client.replay import END, NO_MESSAGE, STATUS_LAG, Cursor, Replay, StreamSender
+from hedgerow_grpc._status import SUCCESS, Pairs, Status
+
+# One of grpcio's four kinds of call, or what an inner interceptor gives in its place.
+AsyncRpc = Any
 
 _MASKED = "Internal error from Core"
 
 
 class _Metadata(grpc.aio.Metadata, Stamped):
-    def __init__(self, pairs: Any) -> None:
+    def __init__(self, pairs: Pairs) -> None:
         super().__init__(*pairs)
 
 
-class AsyncGrpcSender(GrpcSender, AsyncSender):
+class AsyncGrpcSender(GrpcSender[AsyncRpc], AsyncSender):
     stamp = _Metadata
 
     def status_as(
-        self, kind: type[Exception] | None, code: grpc.StatusCode, details: str, like: Any, without: str = ""
-    ) -> Exception:
-        initial = like.initial_metadata() if like else grpc.aio.Metadata()
-        trailers = like.trailing_metadata() or () if like else ()
+        self,
+        kind: OwnError | None,
+        code: grpc.StatusCode,
+        details: str,
+        like: Status | None,
+        without: str = "",
+    ) -> grpc.aio.AioRpcError:
+        initial = grpc.aio.Metadata(*(like and like.initial_metadata()) or ())
+        trailers = (like and like.trailing_metadata()) or ()
         trailing = grpc.aio.Metadata(*(pair for pair in trailers if pair[0] != without))
-        debug = like.debug_error_string() if like else ""
-        error: Exception = blend(grpc.aio.AioRpcError, kind)(code, initial, trailing, details, debug)
+        debug = like.debug_error_string() if isinstance(like, grpc.aio.AioRpcError) else ""
+        error: grpc.aio.AioRpcError = blend(grpc.aio.AioRpcError, kind)(
+            code, initial, trailing, details, debug
+        )
         return error
 
 
 class UnarySender(AsyncGrpcSender):
     async def send(self, attempt: Attempt) -> Reply:
-        rpc = self.invoke(self.callable_for(attempt), attempt, self.request)
-        self.rpcs[attempt.number] = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
         try:
-            return Reply(SUCCESS, await rpc)
-        except BaseException:
-            rpc.cancel()
-            raise
+            rpc = self.invoke(self.endpoint.lease(attempt), attempt, self.request)
+            # An interceptor's continuation is a coroutine that gives the call.
+            self.rpcs[attempt.number] = rpc = await rpc if isinstance(rpc, CoroutineType) else rpc
+            try:
+                return Reply(SUCCESS, await rpc)
+            except BaseException:
+                rpc.cancel()
+                raise
+        finally:
+            self.endpoint.release(attempt)
 
 
-async def status_of(rpc: Any) -> grpc.aio.AioRpcError:
+async def status_of(rpc: AsyncRpc) -> grpc.aio.AioRpcError:
     return grpc.aio.AioRpcError(
         await rpc.code(),
         await rpc.initial_metadata(),
@@ -55,15 +70,15 @@ async def status_of(rpc: Any) -> grpc.aio.AioRpcError:
     )
 
 
-class AsyncStreamSender(StreamSender, AsyncGrpcSender):
+class AsyncStreamSender(StreamSender[AsyncRpc], AsyncGrpcSender):
     def prepare(self, call: Call[Self]) -> None:
         super().prepare(call)
-        self.responses: AsyncIterator[Any] | None = None
+        self.responses: AsyncIterator[object] | None = None
         self.written = 0  # messages that some attempt has sent
         self.half_closed = False  # by some attempt
         self.closed = False
         self._changed = asyncio.Event()
-        self._first_statuses: dict[Any, grpc.aio.AioRpcError] = {}
+        self._first_statuses: dict[AsyncRpc, grpc.aio.AioRpcError] = {}
 
     def notify(self) -> None:
         self._changed.set()
@@ -73,10 +88,10 @@ class AsyncStreamSender(StreamSender, AsyncGrpcSender):
         while not (self.closed or condition()):
             await self._changed.wait()
 
-    async def _messages(self, replay: Replay, cursor: Cursor) -> AsyncIterator[Any]:
+    async def _messages(self, replay: Replay, cursor: Cursor) -> AsyncIterator[object]:
         """Ends early only once its attempt is over, as ending tells the server that the upload is whole."""
         while replay.cursor is cursor and (message := replay.take(cursor)) is not END:
-            if message is None:
+            if message is NO_MESSAGE:
                 await self._changed.wait()
             else:
                 yield message
@@ -86,10 +101,17 @@ class AsyncStreamSender(StreamSender, AsyncGrpcSender):
         self.notify()
 
     async def send(self, attempt: Attempt) -> Reply:
+        try:
+            return await self._first_response(attempt)
+        except BaseException:
+            self.endpoint.release(attempt)
+            raise
+
+    async def _first_response(self, attempt: Attempt) -> Reply:
         replay, self.attempts[attempt.number] = self.replay, attempt
         request = self._messages(replay, replay.begin(attempt)) if replay else self.request
-        rpc = self.invoke(self.callable_for(attempt), attempt, request)
-        self.rpcs[attempt.number] = rpc = await rpc if self.endpoint.client.by_interceptors else rpc
+        rpc = self.invoke(self.endpoint.lease(attempt), attempt, request)
+        self.rpcs[attempt.number] = rpc = await rpc if isinstance(rpc, CoroutineType) else rpc
         self.notify()
         try:
             if replay is not None:
@@ -97,7 +119,7 @@ class AsyncStreamSender(StreamSender, AsyncGrpcSender):
             if self.endpoint.operation.response_streaming:
                 self.responses = aiter(rpc)
             if await rpc.initial_metadata():
-                value = HEADERS
+                value: object = NO_MESSAGE
             else:
                 self.headed = attempt
                 self.notify()
@@ -113,7 +135,7 @@ class AsyncStreamSender(StreamSender, AsyncGrpcSender):
             raise
         return Reply(SUCCESS, value, streaming=True)
 
-    def lost_status(self, rpc: Any) -> Exception | None:
+    def lost_status(self, rpc: AsyncRpc) -> Exception | None:
         """When closing the request stream meets an ended call, grpcio cancels it, though nobody asked."""
         task = asyncio.current_task()
         if self.half_closed and rpc.cancelled() and task is not None and not task.cancelling():
@@ -122,7 +144,7 @@ class AsyncStreamSender(StreamSender, AsyncGrpcSender):
             )
         return None
 
-    def _keep_first_status(self, rpc: Any) -> None:
+    def _keep_first_status(self, rpc: AsyncRpc) -> None:
         # By the next turn of the loop it may be gone. The call is done, so the coroutine does not suspend.
         with contextlib.closing(status_of(rpc)) as reading:
             try:
@@ -130,7 +152,7 @@ class AsyncStreamSender(StreamSender, AsyncGrpcSender):
             except StopIteration as read:
                 self._first_statuses[rpc] = read.value
 
-    async def unmasked(self, rpc: Any) -> grpc.aio.AioRpcError:
+    async def unmasked(self, rpc: AsyncRpc) -> grpc.aio.AioRpcError:
         """When a write meets an ended call, grpcio sets an error of its own, before or after the real one."""
         first = self._first_statuses.get(rpc)
         if first is not None and first.details() != _MASKED:

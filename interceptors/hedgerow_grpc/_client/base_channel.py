@@ -1,0 +1,65 @@
+"""The half of an intercepted channel that is the same for both of grpcio's APIs."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic
+
+from hedgerow.adapter import Attempt, Client
+from hedgerow_grpc._client.methods import Endpoint, GrpcClient, Serializer
+from hedgerow_grpc._client.replicas import Channel, ChannelPool, Ours, Subchannel
+
+
+class BaseChannel(Ours, Generic[Channel]):
+    def __init__(self, client: Client, pool: ChannelPool[Channel], replay_limit: int) -> None:
+        self._pool = pool
+        nameless = pool.addresses == ("#0",)  # one channel that grpcio did not make
+        self._client = GrpcClient(client, replay_limit, pool.name, None if nameless else pool)
+        self._hedgerow_describe = self._client.describe
+
+    def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:
+        raise NotImplementedError
+
+    def _prepare(self, channel: Channel) -> None:
+        """A method is about to be made on this replica's channel."""
+
+    def _method(
+        self,
+        shape: str,
+        method: str,
+        request_serializer: Serializer | None = None,
+        response_deserializer: Callable[[bytes], object] | None = None,
+        _registered_method: bool | None = False,
+    ) -> Any:
+        pool = self._pool
+        # Made at a replica's first use. A channel of `grpc.intercept_channel` asks for a method at each call.
+        callables: weakref.WeakKeyDictionary[Subchannel[Channel], object] = weakref.WeakKeyDictionary()
+
+        def lease(attempt: Attempt) -> object:
+            subchannel = pool.lease(attempt)
+            if (made := callables.get(subchannel)) is None:
+                make = getattr(subchannel.channel, shape)
+                with pool.lock:  # it must not be closed in between
+                    self._prepare(subchannel.channel)
+                    if _registered_method and not pool.closed and subchannel.core.register(method):
+                        make = functools.partial(make, _registered_method=True)
+                    made = callables[subchannel] = make(method, request_serializer, response_deserializer)
+            return made
+
+        operation = self._client.operation(method, shape.startswith("stream"), shape.endswith("stream"))
+        endpoint = Endpoint(
+            self._client, operation, lease, pool.release, lambda: pool.has_inner_layers, request_serializer
+        )
+        return self._multi_callable(shape, endpoint)
+
+    def unary_unary(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method("unary_unary", *args, **kwargs)
+
+    def unary_stream(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method("unary_stream", *args, **kwargs)
+
+    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method("stream_unary", *args, **kwargs)
+
+    def stream_stream(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method("stream_stream", *args, **kwargs)
