@@ -379,4 +379,6 @@ class Engine:
         if breaker := route.policy.breaker:
             for replica, attempt in {attempt.replica: attempt for attempt in self.attempts}.items():
                 healthy = None if reason == "cancelled" and attempt not in self.running else attempt.healthy
+                if not replica.ready:  # a connection made for this very attempt is no sign of recovery
+                    replica.ready = route.discovery.is_ready(replica.address)
                 replica.circuit(breaker).record(attempt.epoch or 0, healthy, now)
