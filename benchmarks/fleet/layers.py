@@ -10,28 +10,19 @@ Recovery turns on whether its queue can be longer than that, so both cases are r
 or a timeout.
 """
 
-import argparse
 import collections
-import heapq
-import itertools
-import logging
+import contextvars
 import random
 import types
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.fleet.simulation import Simulation
+from benchmarks.support import IMAGES, print_table
 from hedgerow import Policy, Retry
-from hedgerow._base import clock
-from hedgerow._base.clock import NEVER
-from hedgerow._base.outcome import OK, TIMEOUT, Outcome
-from hedgerow._calling.call import Call
-from hedgerow._calling.engine import Engine
-from hedgerow._calling.route import Route
-from hedgerow._runtime.scope import Scope
-from hedgerow._serving.request import Request, Server
-from hedgerow.testing import reset
+from hedgerow._base.outcome import OK, TIMEOUT
+from hedgerow.adapter import Call, Client, Description, Operation, Outcome, Reply, Sender, wire
+from hedgerow.adapter.server import Request, Server
 
 PROCESSES = (10_000, 4, 4, 4)  # clients, edge, API, service
 RATE = 100  # requests a second, from all clients together
@@ -47,42 +38,27 @@ STRATEGIES = {
     "Backoff with jitter": (Retry(initial_backoff=1.0), True, "#56b4e9"),
     "Hedgerow's defaults": (None, True, "#007a5a"),
 }
+CASES = [(strategy, queue) for queue in QUEUES for strategy in STRATEGIES]
 
 
-class SimulatedCall(Call):
-    protocol = "http"
-    describe = classify = own_error = None  # no attempt raises, and no span is recorded
+class SimulatedSender(Sender):
+    def classify(self, attempt, error):
+        raise error  # every attempt ends in a reply
 
 
-class Fleet:
+class Fleet(Simulation):
     def __init__(self, strategy, queue):
+        retry, jittered, _ = STRATEGIES[strategy]
+        super().__init__(jittered=jittered)
         self.queue = queue
-        retry, self.jittered, _ = STRATEGIES[strategy]
         self.hedgerow = retry is None
         settings = {} if self.hedgerow else {"retry": retry, "budget": None}
         policies = [Policy(**settings)] * 3 + [Policy(attempt_timeout=DATABASE_TIMEOUT, **settings)]
-        self.routes = [
-            [Route(policy, "read", target=f"{layer} {i}", name="GET") for i in range(processes)]
-            for layer, (policy, processes) in enumerate(zip(policies, PROCESSES, strict=True))
-        ]
-        self.server = Server("http")
-        self.now = self.free_at = 0.0
-        self.events, self.order = [], itertools.count()
+        self.clients = [Client(policy, blocking=True) for policy in policies]
+        self.server, self.sender = Server("http"), SimulatedSender()
+        self.chance, self.free_at = random.Random(3), 0.0
         # By the second: requests at the database, clients' requests, and those of them that were answered.
         self.load, self.asked, self.prompt, self.answered = (collections.Counter() for _ in range(4))
-
-    def at(self, instant, action, *arguments):
-        heapq.heappush(self.events, (instant, next(self.order), action, arguments))
-
-    def run(self):
-        clock.now = lambda: self.now
-        random.seed(1)
-        arrivals, instant = random.Random(2), 0.0
-        while (instant := instant + arrivals.expovariate(RATE)) < END:
-            self.at(instant, self.client)
-        while self.events and self.now < END + 2:
-            self.now, _, action, arguments = heapq.heappop(self.events)
-            action(*arguments)
 
     def client(self):
         began = self.now
@@ -92,22 +68,20 @@ class Fleet:
             self.answered[int(began)] += outcome is OK
             self.prompt[int(began)] += outcome is OK and self.now - began <= 2
 
-        self.call(0, None, done)
+        self.call(0, done)
 
-    def call(self, layer, request, done):
-        route = random.choice(self.routes[layer])
-        call = SimulatedCall("GET", route, self.server.telemetry, Scope(NEVER, request), NEVER)
-        if not self.jittered:
-            call.engine = Engine(route, NEVER, 0, lambda: 1.0)
-        self.attempt(layer, call, done)
+    def call(self, layer, done):
+        # What is learned belongs to a target, so each process has a name of its own for the layer below.
+        target = f"{layer} {self.chance.randrange(PROCESSES[layer])}"
+        description = Description(Operation("GET", target, "http", "read"), "/", default_timeout=None)
+        self.attempt(layer, Call(self.clients[layer], description, self.sender), done)
 
     def attempt(self, layer, call, done):
         attempt = call.start_attempt()
 
         def ended(outcome):
-            attempt.value = types.SimpleNamespace()
-            call.end_attempt(attempt, outcome)
-            if call.engine.reason is None:
+            call.end_attempt(attempt, Reply(outcome, types.SimpleNamespace()))
+            if call.stop_reason is None:
                 self.at(call.engine.wake_at, self.attempt, layer, call, done)
                 return
             if self.hedgerow:
@@ -115,20 +89,24 @@ class Fleet:
             done(outcome)
 
         if layer == len(PROCESSES) - 1:
-            self.database(attempt, ended)
+            self.database(attempt.state, ended)
         elif self.hedgerow:
-            self.hedgerow_handler(layer + 1, call.wire_headers(attempt, NEVER), ended)
+            contextvars.Context().run(self.hedgerow_handler, layer + 1, attempt.headers(), ended)
         else:
-            self.call(layer + 1, None, lambda outcome: ended(OK if outcome is OK else REFUSED))
+            self.call(layer + 1, lambda outcome: ended(OK if outcome is OK else REFUSED))
 
     def hedgerow_handler(self, layer, headers, reply):
-        request = Request(self.server, headers)
+        request = Request(self.server, headers, method="GET", declared="read")
+        request.begin("GET", dict)
 
         def answer(outcome):
-            wait, stop = request._advice(503, None)
-            reply(OK if outcome is OK else Outcome("status", 503, wait, stop))
+            status = 200 if outcome is OK else 503
+            advice = dict(request.answer_headers(status, ()))
+            request.end(status)
+            stop = wire.says(advice, wire.SHOULD_RETRY, "false")
+            reply(OK if outcome is OK else Outcome("status", 503, stop=stop))
 
-        self.call(layer, request, answer)
+        self.call(layer, answer)
 
     def database(self, attempt, reply):
         now = self.now
@@ -143,17 +121,15 @@ class Fleet:
 
 def simulate(strategy, queue):
     """By the second: the database's load as a multiple of normal, and the share answered within 2 s."""
-    logging.getLogger("hedgerow").disabled = True
-    reset()
     fleet = Fleet(strategy, queue)
-    fleet.run()
+    fleet.run(fleet.client, RATE, END)
     load = [fleet.load[second] / RATE for second in range(END)]
     prompt = [fleet.prompt[second] / fleet.asked[second] for second in range(END)]
     outage = range(DOWN, UP)
     return load, prompt, sum(fleet.answered[s] for s in outage) / sum(fleet.asked[s] for s in outage)
 
 
-def plot(results, path):
+def plot(results):
     figure = Figure(figsize=(11, 6), layout="constrained")
     panels = figure.subplots(2, len(QUEUES), sharex=True, sharey="row", height_ratios=(3, 2))
     seconds = [second + 0.5 for second in range(END)]
@@ -179,29 +155,18 @@ def plot(results, path):
     panels[1][0].set_ylabel("Answered within 2 s (%)")
     figure.suptitle("10,000 clients, four layers that retry, a 30 s outage (simulated)")
     figure.legend(above.lines[:4], STRATEGIES, loc="outside lower center", ncols=4, frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+    figure.savefig(IMAGES / "fleet.png", dpi=100)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/images/fleet.png")
-    path = parser.parse_args().plot
-    with ProcessPoolExecutor(2) as pool:
-        runs = {(name, queue): pool.submit(simulate, name, queue) for queue in QUEUES for name in STRATEGIES}
-    results = {case: run.result() for case, run in runs.items()}
-    print(
-        "| Database queue | Strategy | Mean load in the outage | Peak load "
-        "| Until 99% are answered within 2 s | Outage's requests answered by the end |"
-    )
-    print("|--:|---|--:|--:|--:|--:|")
+def report(results):
+    rows = []
     for (strategy, queue), (load, prompt, answered) in results.items():
         recovered = max(second for second in range(END) if prompt[second] < 0.99) + 1
         recovery = f"{recovered - UP} s" if recovered < END else f"not in {END - UP} s"
         mean = sum(load[DOWN:UP]) / (UP - DOWN)
-        print(f"| {queue:g} s | {strategy} | {mean:.2f}x | {max(load):.1f}x | {recovery} | {answered:.0%} |")
-    plot(results, path)
-
-
-if __name__ == "__main__":
-    main()
+        rows.append(
+            [f"{queue:g} s", strategy, f"{mean:.2f}x", f"{max(load):.1f}x", recovery, f"{answered:.0%}"]
+        )
+    header = ["Database queue", "Strategy", "Mean load in the outage", "Peak load"]
+    print_table([*header, "Until 99% are answered within 2 s", "Outage's requests answered by the end"], rows)
+    plot(results)

@@ -1,0 +1,1 @@
+"""Fleets in trouble, simulated in virtual time with the real engine."""
