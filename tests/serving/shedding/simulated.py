@@ -195,19 +195,28 @@ def serve_through_middleware(visits, workers, *, cancels=True):
     return served
 
 
-def serve_on_loop(visits, *, one_by_one, overhead=0.0001, background=0.0):
-    """Work is CPU time. A turn takes in every waiting request or, like grpc.aio, one in two turns."""
+def serve_on_loop(visits, *, like_grpc, overhead=0.0001, background=0.0):
+    """Work is CPU time, and so is the overhead of a request, half of which comes before the limiter.
+
+    Under ASGI, a turn takes in every waiting request, whose time starts then. grpc.aio takes in one in two
+    turns, drops those that have expired, and tells the true deadline when the handler starts.
+    """
     loop, pending = VirtualLoop(), collections.deque(sorted(visits, key=lambda visit: visit.sent))
-
-    async def app(scope, receive, send):
-        loop.now += scope["visit"].work
-        await _answer(send)
-
-    middleware = HedgerowMiddleware(app, shedding=Shedding())
+    limiter = Limiter(ADAPTIVE)
 
     async def serve(visit):
-        loop.now += overhead
-        await _ask(middleware, visit, "POST")
+        loop.now += overhead / 2
+        deadline = (visit.sent if like_grpc else loop.now) + visit.timeout
+        stated = math.inf if like_grpc else deadline
+        if verdict := limiter.hold(repeat=visit.repeat, deadline=stated):
+            assert await verdict
+        permit = limiter.admit(loop.now, f"GET {visit.route}", repeat=visit.repeat, deadline=stated)
+        for _ in range(2 * like_grpc):  # the message is read
+            await asyncio.sleep(0)
+        runs = permit.start(loop.now, deadline)
+        loop.now += overhead / 2 + (visit.work if runs and loop.now < deadline else 0)
+        permit.release(loop.now, timed_out=loop.now >= deadline)
+        visit.finish(loop.now, None if runs else "shed")
 
     async def other_work():
         while background and pending:
@@ -220,8 +229,12 @@ def serve_on_loop(visits, *, one_by_one, overhead=0.0001, background=0.0):
             while pending:
                 await asyncio.sleep(pending[0].sent - loop.now)
                 while pending and pending[0].sent <= loop.now:
-                    tasks.create_task(serve(pending.popleft()))
-                    if one_by_one:
+                    visit = pending.popleft()
+                    if like_grpc and visit.sent + visit.timeout <= loop.now:
+                        visit.finish(loop.now)
+                        continue
+                    tasks.create_task(serve(visit))
+                    if like_grpc:
                         await asyncio.sleep(0)
                         break
 

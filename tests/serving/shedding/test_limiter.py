@@ -26,8 +26,8 @@ SERVERS = {
     "semaphore": (functools.partial(serve_with_workers, workers=10), 0.05),
     "threads": (functools.partial(serve_with_workers, workers=10, threads=True), 0.05),
     "threads-stock": (functools.partial(serve_with_workers, workers=10, threads=True, stated=False), 0.05),
-    "asgi-loop": (functools.partial(serve_on_loop, one_by_one=False), 0.0049),
-    "grpc-loop": (functools.partial(serve_on_loop, one_by_one=True), 0.0049),
+    "asgi-loop": (functools.partial(serve_on_loop, like_grpc=False), 0.0049),
+    "grpc-loop": (functools.partial(serve_on_loop, like_grpc=True), 0.0049),
 }
 every_server = pytest.mark.parametrize(("serve", "work"), SERVERS.values(), ids=SERVERS)
 unlimited = functools.partial(serve_with_workers, workers=math.inf)
@@ -61,12 +61,12 @@ def test_without_shedding_the_same_server_collapses():
 
 
 @pytest.mark.parametrize("kind", ["semaphore", "threads", "asgi-loop"])
-def test_callers_who_state_no_deadline_are_taken_to_have_30_seconds(kind):
+def test_callers_who_state_no_deadline_are_taken_to_have_a_minute(kind):
     serve, work = SERVERS[kind]
-    visits = serve(traffic(12, 0, 250, 50 * work))
-    assert min(visit.ended for visit in visits if visit.end == "shed") > 30
-    late = [visit for visit in visits if visit.end == "ok" and 150 < visit.sent < 220]
-    assert len(late) > 0.85 * 4 * 70 and max(visit.ended - visit.sent for visit in late) < 20
+    visits = serve(traffic(6, 0, 500, 100 * work))
+    assert min(visit.ended for visit in visits if visit.end == "shed") > 60
+    answered = [visit for visit in visits if visit.end == "ok" and 300 < visit.sent < 440]
+    assert len(answered) > 0.85 * 2 * 140 and max(visit.ended - visit.sent for visit in answered) < 40
 
 
 @every_server
@@ -97,10 +97,10 @@ def test_a_queue_that_loses_no_deadline_sheds_nothing(serve, work):
 
 
 @every_server
-def test_a_patient_caller_is_served_while_others_are_refused(serve, work):
-    patient = traffic(20, 0, 4, work, timeout=10)
-    visits = serve(patient + traffic(600, 0, 4, work, timeout=0.5))
-    assert count(visits, "shed") > 1000 and count(patient, "ok") == len(patient)
+def test_patient_callers_are_served_and_do_not_hide_the_misses_of_the_rest(serve, work):
+    patient = traffic(80, 0, 4, work)
+    visits = serve(patient + traffic(500, 0, 4, work, timeout=0.5))
+    assert goodput(visits, 2, 4) >= 170 and count(patient, "ok") == len(patient)
 
 
 @pytest.mark.parametrize("threads", [False, True])
@@ -108,15 +108,15 @@ def test_a_few_slow_workers_at_half_capacity_shed_nothing(threads):
     assert count(serve_with_workers(traffic(2, 0, 2000, exponential(1)), 4, threads=threads), "shed") == 0
 
 
-@pytest.mark.parametrize("one_by_one", [False, True])
-def test_a_pause_of_the_loop_sheds_nothing(one_by_one):
+@pytest.mark.parametrize("like_grpc", [False, True])
+def test_a_pause_of_the_loop_sheds_nothing(like_grpc):
     visits = traffic(100, 0, 4, 0.005, timeout=1) + burst(1, 1, 0.7)
-    assert count(serve_on_loop(visits, one_by_one=one_by_one), "ok") == len(visits)
+    assert count(serve_on_loop(visits, like_grpc=like_grpc), "ok") == len(visits)
 
 
 def test_a_loop_that_is_busy_with_other_work_sheds_nothing():
     visits = traffic(100, 0, 10, 0.0005, timeout=0.5)
-    assert count(serve_on_loop(visits, one_by_one=False, background=0.03), "ok") == len(visits)
+    assert count(serve_on_loop(visits, like_grpc=False, background=0.03), "ok") == len(visits)
 
 
 HEALTHY = {
@@ -201,11 +201,24 @@ def test_a_slowdown_that_loses_deadlines_without_a_queue_costs_only_a_trial(medi
     assert count(bare, "ok") - count(visits, "ok") < 0.1 * len(visits)
 
 
+@pytest.mark.parametrize(("longest", "quiet_from"), [(55, 0), (120, 500)])
+def test_long_polls_with_no_deadline_cost_at_most_one_trial(longest, quiet_from):
+    visits = unlimited(traffic(2, 0, 4000, lambda chance, now: min(chance.expovariate(0.002), longest)))
+    assert count(visits, "shed", quiet_from) == 0
+
+
 def test_refusals_end_when_an_overload_gives_way_to_a_partial_hang():
     healthy = traffic(25, 4, 40, 0.05, timeout=1)
     hung = traffic(80, 4, 40, 99, timeout=1, limited=False)
     visits = serve_with_workers(traffic(600, 0, 4, 0.05, timeout=1) + healthy + hung, 10)
     assert count(visits, "shed", 0, 4) > 1000 and count(healthy, "shed", 12) == 0
+
+
+def test_handlers_that_never_end_do_not_keep_a_route_shut():
+    visits = traffic(600, 0, 4, 0.05, timeout=1) + traffic(100, 6, 20, 0.05, timeout=1)
+    stuck = traffic(600, 4, 6, 999, timeout=1, limited=False)
+    serve_with_workers(visits + stuck, 10, cancels=False)
+    assert count(stuck, "late") > 50 and count(visits, "shed", 9) == 0
 
 
 def test_refusals_end_soon_after_an_outage_that_began_under_overload():
@@ -219,9 +232,7 @@ def test_an_overload_that_outlasts_an_outage_is_still_limited(workers, after, sh
     assert goodput(serve_with_workers(visits, workers), 15, 30) >= share * workers / after
 
 
-def test_it_recovers_when_handlers_run_on_past_their_deadline():
-    visits = serve_with_workers(traffic(600, 0, 10, 0.05), 10, cancels=False)
-    assert count(visits, "shed") == 0
+def test_it_copes_with_handlers_that_are_not_cancelled():
     visits = serve_with_workers(traffic(600, 0, 10, 0.05, timeout=0.5), 10, cancels=False)
     assert goodput(visits, 2, 10) >= 170
 
@@ -254,7 +265,7 @@ def test_the_table_of_paths_is_bounded():
         permit = limiter.admit(i, f"/service/Method{i}", repeat=False)
         permit.start(i)
         permit.release(i + 0.02)
-    assert len(limiter.paths.known) == KEPT_PATHS
+    assert limiter.paths.by_hash.cache_info().currsize == KEPT_PATHS
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

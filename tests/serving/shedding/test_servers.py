@@ -60,8 +60,7 @@ def limiters(monkeypatch):
 
 
 def places(limiter):
-    limits = [path.limit for path in list(limiter.paths.known.values()) if path.limit]
-    return len(limiter.places) + sum(len(limit.running) for limit in limits)
+    return len(limiter.places)
 
 
 def unprocessed(seen):
@@ -317,9 +316,9 @@ async def test_a_few_callers_that_keep_the_loop_busy_are_not_refused():
 
 async def test_a_held_request_may_be_cancelled():
     watch = LoopWatch(asyncio.get_running_loop())
-    assert watch.arrive() is None
+    assert watch.arrive(0.5) is None
     time.sleep(0.11)
-    staying, leaving = watch.arrive(), watch.arrive()
+    staying, leaving = watch.arrive(0.5), watch.arrive(0.5)
     leaving.verdict.cancel()
     assert await staying.verdict
     await eventually(lambda: not watch.watching)

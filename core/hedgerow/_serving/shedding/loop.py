@@ -12,8 +12,8 @@ import math
 
 from hedgerow._base import clock
 
-# Arrivals are held once the loop has been busy for this many seconds.
-_BUSY = 0.1
+# Arrivals are held once the loop has been busy for a fifth of their time, within these bounds.
+_SOONEST, _LATEST = 0.1, 1.0
 # The loop has caught up once it has idled for this long.
 _IDLE = 0.003
 # After an arrival, the loop is watched for some turns, in which a server may bring in the next one. Then it
@@ -31,24 +31,22 @@ MOST_HELD = 4096
 class Held:
     verdict: asyncio.Future[bool]
     seen: float
-    unseen_wait: float = 0.0  # how long it is thought to have waited before that
+    came: float  # when it is thought to have reached the server
 
 
 class LoopWatch:
     """Belongs to one loop's thread. Its one callback or timer ends by itself when the loop catches up."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self.watching = False
+        self.loop, self.watching = loop, False
         self._context = contextvars.Context()  # so that no request's context is kept alive
         self._began = self._stepped = self._hold_began = -math.inf
         self._passed = 0  # arrivals of this watch that were not held
         self._held: list[Held] = []
-        self._idle = 0.0
-        self._quiet_steps = self._hold_steps = 0
+        self._idle, self._quiet_steps, self._hold_steps = 0.0, 0, 0
         self._nap: asyncio.TimerHandle | None = None
 
-    def arrive(self) -> Held | None:
+    def arrive(self, allowed: float) -> Held | None:
         """None lets the request go on at once."""
         now = clock.now()
         if not self.watching:
@@ -59,25 +57,20 @@ class LoopWatch:
         if self._nap is not None:
             self._nap.cancel()
             self._count_nap(now)
-            self._step_soon()
-        if now - self._began < _BUSY:
+            self.loop.call_soon(self._step, context=self._context)
+        if len(self._held) >= MOST_HELD:
+            self._let_go(now)
+        elif not self._held and now - self._began < min(max(allowed / 5, _SOONEST), _LATEST):
             self._passed += 1
             return None
         if not self._held:
             self._idle, self._hold_steps = 0, 0
-        held = Held(self.loop.create_future(), now)
-        if len(self._held) < MOST_HELD:
-            self._held.append(held)
-        else:
-            held.verdict.set_result(False)
-        return held
+        self._held.append(Held(self.loop.create_future(), now, now))
+        return self._held[-1]
 
     def _watch(self, now: float) -> None:
         self.watching, self._began = True, now
         self._idle = self._passed = self._quiet_steps = 0
-        self._step_soon()
-
-    def _step_soon(self) -> None:
         self.loop.call_soon(self._step, context=self._context)
 
     def _count_nap(self, now: float) -> None:
@@ -97,7 +90,7 @@ class LoopWatch:
         elif self._idle >= _IDLE:
             self.watching = False
         elif self._quiet_steps < _TURNS:
-            self._step_soon()
+            self.loop.call_soon(self._step, context=self._context)
         else:
             self._stepped, self._nap = now, self.loop.call_later(_NAP, self._step, context=self._context)
 
@@ -110,7 +103,7 @@ class LoopWatch:
     def _let_go(self, now: float) -> None:
         gap = (now - self._began) / (self._passed + len(self._held))
         for number, held in enumerate(self._held, self._passed + 1):
-            held.unseen_wait = max(held.seen - (self._began + number * gap), 0)
+            held.came = min(self._began + number * gap, held.seen)
             if not held.verdict.done():
                 held.verdict.set_result(True)
         self._held = []

@@ -1,11 +1,9 @@
 """The queue inside the handlers, such as that of a connection pool, of which only latency can be seen.
 
-| From       | To       | When                                                                             |
-|------------|----------|----------------------------------------------------------------------------------|
-| OPEN, SLOW | SHEDDING | latency is over the target, deadlines are being missed, and an answer came slowly |
-| SHEDDING   | OPEN     | refusals have ceased                                                             |
-| SHEDDING   | SLOW     | fewer requests in flight prove no quicker, so that latency is the handlers' own  |
-| SLOW       | OPEN     | latency has halved, all deadlines are missed, or most have been for long         |
+OPEN or SLOW -> SHEDDING   latency is over the target, deadlines are being missed, and an answer came slowly
+SHEDDING -> OPEN           refusals have ceased
+SHEDDING -> SLOW           fewer requests in flight prove no quicker, so the latency is the handlers' own
+SLOW -> OPEN               latency has fallen far, all deadlines are missed, or most have been for long
 """
 
 import dataclasses
@@ -37,39 +35,39 @@ class State(enum.Enum):
 @dataclasses.dataclass(slots=True)
 class Means:
     latency: float = 0.0
-    allowed: float = 0.0
-    in_flight: float = 0.0  # when each started, itself included
+    allowed: float = 1.0
+    in_flight: float = 1.0  # when each started, itself included
     missed: float = 0.0
     weight: float = 0.0
     faded_at: float = 0.0
 
     def add(self, latency: float, allowed: float, in_flight: float, missed: bool) -> None:
+        if missed and self.latency:  # it may have been cut off, so it cannot show that more would fit
+            in_flight = max(min(in_flight, latency * self.in_flight / self.latency), 1)
         # By duration, so that cache hits count for nothing. Capped, so that a long tail does not rule.
         weight = min(latency, allowed / 3)
         self.weight += weight
         share = weight / self.weight
         self.latency += share * (latency - self.latency)
-        self.allowed += share * (allowed - self.allowed)
+        # The harmonic mean, so that a few patient callers do not hide the misses of the rest.
+        self.allowed = 1 / (share / allowed + (1 - share) / self.allowed)
         self.in_flight += share * (in_flight - self.in_flight)
         self.missed += share * (missed - self.missed)
 
     def fade(self, now: float) -> None:
         """More slowly where few requests are in flight, since they give few samples."""
-        if self.weight and now > self.faded_at:
-            memory = _MEMORY * self.allowed * (1 + 4 / self.in_flight)
-            self.weight *= math.exp((self.faded_at - now) / memory)
+        memory = _MEMORY * self.allowed * (1 + 4 / self.in_flight)
+        self.weight *= math.exp(min(self.faded_at - now, 0) / memory)
         self.faded_at = now
 
 
 class RouteLimit:
     def __init__(self, slow_elsewhere: Peak) -> None:
         self.state, self.since = State.OPEN, -math.inf  # when it last began to shed
-        self.running: set[int] = set()
-        self.recent = Means()
-        self._refusals = Refusals()
+        self.running, self.recent, self._refusals = 0, Means(), Refusals()
         self._slow_answers, self._slow_elsewhere = Peak(), slow_elsewhere
         self._slowest = 0.0  # of the answers since the shedding began
-        self._answered_at = self._period_began = self._trusted_until = -math.inf
+        self._admitted_at = self._answered_at = self._period_began = self._trusted_until = -math.inf
         self._period, self._in_flight_before = Means(), (0.0, 0.0)  # in the two periods before this one
         self._own_latency = 0.0  # with no queue, if a review has found it
 
@@ -77,45 +75,47 @@ class RouteLimit:
         recent, refusals = self.recent, self._refusals
         if self.state is State.SHEDDING and now - max(refusals.latest, self.since) > _CALM * recent.allowed:
             self.state = State.OPEN
-        # A caller for whom no answer has been slow is not at risk. And one request is always let in.
-        if self.state is not State.SHEDDING or self._slowest <= SLOW * allowed or not self.running:
-            return True
-        room = recent.in_flight * self._target(allowed) / recent.latency
-        return refusals.fits(len(self.running) + 1, room + 0.4, now, repeat=repeat)
+        at_risk = self.state is State.SHEDDING and self._slowest > SLOW * allowed
+        # Some request must go on, even if those that run never end, or nothing more would be learned.
+        if at_risk and self.running and now - self._admitted_at < recent.allowed:
+            room = recent.in_flight * self._target(allowed) / recent.latency + 0.4  # so that 1 can become 2
+            if not refusals.fits(self.running + 1, room, now, repeat=repeat):
+                return False
+        self._admitted_at = now
+        return True
 
     def _target(self, allowed: float) -> float:
         return min(max(TARGET * allowed, _HIGHER * self._own_latency), _HIGHEST_TARGET * allowed)
 
-    def record(self, now: float, latency: float, allowed: float, in_flight: float, *, missed: bool) -> None:
+    def record(self, now: float, latency: float, allowed: float, in_flight: int, *, timed_out: bool) -> None:
+        shedding = self.state is State.SHEDDING
+        # To outlast a deadline that was only assumed is grounds for shedding, but not for keeping it up.
+        missed = timed_out or (not shedding and latency >= max(allowed, _HIGHER * self._own_latency))
         if not missed and latency > SLOW * allowed:
             self._slow_answers.note(now, latency)
             self._slowest = max(self._slowest, latency)
+        if shedding and now - latency < self.since:  # one from before says nothing of the limit
+            return
+        if shedding and not missed:
+            if now - self._answered_at > 2 * self.recent.allowed and latency < _HIGHEST_TARGET * allowed:
+                self.recent, self._period, self._period_began = Means(), Means(), now  # an outage is over
+            self._answered_at = max(self._answered_at, now)
         if now > self._trusted_until:
             self._own_latency = 0
-        if self.state is not State.SHEDDING:
-            self._learn(now, latency, allowed, in_flight, missed)
+        self.recent.fade(now)
+        self.recent.add(latency, allowed, in_flight, missed)
+        if not shedding:
             self._look_for_a_queue(now)
-        elif now - latency >= self.since:  # one from before says nothing of the limit
-            if not missed:
-                self._note_answer(now, prompt=latency < _HIGHEST_TARGET * allowed)
-            self._learn(now, latency, allowed, in_flight, missed)
-            if now >= self._period_began:
-                self._period.add(latency, allowed, in_flight, missed)
-            # While nothing is answered, whoever is refused would have missed too.
+        elif now >= self._period_began:
+            self._period.add(latency, allowed, in_flight, missed)
+            # Only on an answer: while there is none, whoever is refused would have missed too.
             if not missed and now - self._period_began > _REVIEW * self.recent.allowed:
                 self._review(now)
-
-    def _learn(self, now: float, latency: float, allowed: float, in_flight: float, missed: bool) -> None:
-        recent = self.recent
-        if missed and recent.latency:  # it may have been cut off, so it cannot show that more would fit
-            in_flight = max(min(in_flight, latency * recent.in_flight / recent.latency), 1)
-        recent.fade(now)
-        recent.add(latency, allowed, in_flight, missed)
 
     def _look_for_a_queue(self, now: float) -> None:
         recent = self.recent
         if self.state is State.SLOW:
-            if not 0 < self._own_latency < 2 * recent.latency or recent.missed > 0.95:
+            if not 0 < self._own_latency < 4 * recent.latency or recent.missed > 0.95:
                 self.state, self._own_latency = State.OPEN, 0
             elif recent.missed < 0.5:
                 self._trusted_until = now + _TRUST * recent.allowed
@@ -123,17 +123,13 @@ class RouteLimit:
         if (
             recent.latency > max(TARGET * recent.allowed, _HIGHER * self._own_latency)
             and recent.missed > _MISSED
+            and recent.missed * recent.weight > recent.allowed / 2  # which takes more than one miss
             and slowest > SLOW * recent.allowed
         ):
             self.state, self.since, self._slowest = State.SHEDDING, now, slowest
             self._slow_elsewhere.note(now, self._slow_answers.get(now))
             self._answered_at = self._period_began = now + _DRAIN * recent.allowed
             self._period, self._in_flight_before = Means(), (0, recent.in_flight)
-
-    def _note_answer(self, now: float, *, prompt: bool) -> None:
-        if prompt and now - self._answered_at > 2 * self.recent.allowed:  # an outage is over
-            self.recent, self._period, self._period_began = Means(), Means(), now
-        self._answered_at = max(self._answered_at, now)
 
     def _review(self, now: float) -> None:
         """In a queue, latency would have come down to the target, and the limit stopped falling."""
@@ -142,5 +138,5 @@ class RouteLimit:
         falling = period.in_flight < 0.9 * earlier and earlier < 0.9 * earliest
         too_high = self._target(period.allowed) * (1 if falling else _HIGHER)
         if period.latency > too_high and self.recent.latency > max(too_high, 0.9 * period.latency):
-            self.state, self._own_latency = State.SLOW, period.latency
+            self.state, self._own_latency = State.SLOW, max(period.latency, self.recent.latency)
             self._trusted_until = now + _TRUST * period.allowed

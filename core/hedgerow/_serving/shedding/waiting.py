@@ -10,13 +10,13 @@ _LEAST_WAIT = 0.125
 
 
 class WaitLimit:
-    """Sheds from the first deadline that is lost to waiting, until there has been no refusal for as long."""
+    """Sheds from the first deadline that is lost to waiting, until misses and refusals have ceased."""
 
     def __init__(self) -> None:
         self._refusals = Refusals()
         self._missed_at = self._joined_at = -math.inf
         self._slowest = 0.0  # the longest that a miss took, since shedding began
-        self._joined = self._started = 0
+        self._joined = self._left = 0
         self._starts: deque[float] = deque(maxlen=32)
 
     def note_miss(self, now: float, waited: float, took: float) -> None:
@@ -39,14 +39,15 @@ class WaitLimit:
         self._joined, self._joined_at = self._joined + 1, now
         return self._joined
 
-    def leave(self, number: int, now: float) -> None:
-        self._started = max(self._started, number)
-        self._starts.append(now)
+    def leave(self, number: int, now: float, *, runs: bool) -> None:
+        self._left = max(self._left, number)
+        if runs:
+            self._starts.append(now)
 
     def expected_wait(self, now: float, allowed: float) -> float:
-        """For a thread, at the pace of the latest starts."""
-        starts, ahead = self._starts, self._joined - self._started
+        """For a thread, at the pace of the latest starts. It errs high, as a refusal is cheapest now."""
+        starts, ahead = self._starts, self._joined - self._left
         # If the pool dropped all that waited, only a new call can show that it is free.
         if not starts or now - self._joined_at > TARGET * allowed:
             return 0
-        return ahead * (starts[-1] - starts[0]) / len(starts)
+        return 1.25 * ahead * (starts[-1] - starts[0]) / len(starts)

@@ -1,0 +1,63 @@
+"""How `Shedding()` does on generated workloads, through the real middleware in virtual time.
+
+tests/serving/shedding/workloads.py draws each workload from its kind and seed, so the figures do not depend
+on the machine. The shedder was tuned on seeds below 1,000; keep any tuning away from those that are run here.
+The bare server is a model of the same pool, whose reads also end at their deadline.
+"""
+
+import argparse
+
+from benchmarks.support import print_table
+from tests.serving.shedding.simulated import serve_through_middleware, serve_with_workers
+from tests.serving.shedding.workloads import HARMLESS, generate, mixed_deadlines, one_deadline
+
+HELD_OUT = 1_000_000
+LEAST_GOODPUT = {one_deadline: 0.8, mixed_deadlines: 0.5}
+LATEST_REFUSAL = 2.5
+
+
+def harmless(kind, seeds, misses):
+    requests = refused = 0
+    for seed in seeds:
+        workload = generate(kind, seed)
+        ends = [visit.end for visit in workload.run(serve_through_middleware) if visit.healthy]
+        requests, refused = requests + len(ends), refused + ends.count("shed")
+        if "shed" in ends:
+            misses.append((kind.__name__, seed, f"{ends.count('shed')} refused", workload.about))
+    return kind.__name__, len(seeds), f"{requests:,}", refused
+
+
+def overloads(kind, seeds, misses):
+    least, results = LEAST_GOODPUT[kind], []
+    for seed in seeds:
+        workload = generate(kind, seed)
+        served = workload.run(serve_through_middleware)
+        goodput, began = workload.goodput(served), workload.first_refusal(served)
+        bare = workload.goodput(generate(kind, seed).run(serve_with_workers, shedding=None))
+        # The allowance is for rounding, where both keep every worker busy.
+        faults = (goodput < least, goodput < bare - 1e-3, began > LATEST_REFUSAL)
+        results.append((goodput, bare, *faults))
+        if any(faults):
+            figures = f"goodput {goodput:.1%}, bare {bare:.1%}, first refusal at {began:.2f}"
+            misses.append((kind.__name__, seed, figures, workload.about))
+    goodput, bare, low, worse, late = (sum(column) / len(seeds) for column in zip(*results, strict=True))
+    shares = (f"{goodput:.1%}", f"{bare:.1%}", f"{least:.0%} in {1 - low:.1%}")
+    return kind.__name__, len(seeds), *shares, round(worse * len(seeds)), f"{1 - late:.1%}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", type=int, default=500, help="of each kind (default 500)")
+    parser.add_argument("--first-seed", type=int, default=HELD_OUT)
+    arguments, misses = parser.parse_args(), []
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.workloads)
+    header = ("Kind", "Workloads", "Mean goodput", "Bare", "Goodput of at least", "Below bare")
+    header += (f"Refusals within {LATEST_REFUSAL} deadlines",)
+    print_table(header, [overloads(kind, seeds, misses) for kind in LEAST_GOODPUT])
+    header = ("Kind", "Workloads", "Healthy requests", "Refused")
+    print_table(header, [harmless(kind, seeds, misses) for kind in HARMLESS])
+    print_table(("Kind", "Seed", "Miss", "Workload"), misses)
+
+
+if __name__ == "__main__":
+    main()
