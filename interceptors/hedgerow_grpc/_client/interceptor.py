@@ -1,6 +1,6 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import grpc
@@ -87,8 +87,8 @@ class ClientInterceptor(
             tracer_provider=tracer_provider,
             meter_provider=meter_provider,
         )
-        # A file that gains a hedge while it is watched must not stop the next process from starting.
-        if isinstance(policy, Policy | Mapping) and any(each.hedge for each in client.policies().values()):
+        # Not so for a watched file: a hedge added in an incident must not stop the next process starting.
+        if isinstance(policy, Policy | dict) and any(each.hedge for each in client.policies().values()):
             raise ConfigError(_CANNOT_HEDGE)
         self._client = GrpcClient(client, replay_limit)
         self._hedgerow_describe = self._client.describe

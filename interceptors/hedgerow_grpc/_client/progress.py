@@ -7,33 +7,34 @@ from typing import Literal
 
 import grpc
 
-from hedgerow.adapter import BackgroundCall, Call, in_thread
+from hedgerow.adapter import BackgroundCall, Call, Timer, call_later, in_thread
 from hedgerow_grpc._client.call import CANCELLED_BY_CALLER, winner
 from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
 from hedgerow_grpc._client.replay import END, NO_MESSAGE, Marker
 from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingRpc, BlockingStreamSender
 
-# By the server or the engine, by the caller, or by the channel.
-Ending = Literal["answered", "cancelled", "closed"]
+# "settling" and "settled" are by the server or engine, "cancelled" by the caller, "closed" by the channel.
+Phase = Literal["running", "settling", "settled", "cancelled", "closed"]
 
 
 class Progress:
     """It holds no reference to the caller's object, so that dropping that cancels the call.
 
-    Its events are set in order. `settled` comes before `ended` only for a stream that has succeeded while its
-    first message, which Hedgerow read ahead, is still to be taken: in grpcio that call would be running.
+    Its events are set in order. `settled` comes before `ended` only for a stream whose first message, which
+    Hedgerow read ahead, is still to be taken: in grpcio that call runs until it is, or until its deadline.
     """
 
     def __init__(self, call: Call[BlockingGrpcSender], live: set["Progress"]) -> None:
         self.call = call
         self.value: object = NO_MESSAGE
         self.error: Exception | None = None
-        self.ending: Ending | None = None
+        self._phase: Phase = "running"
         self.answered = threading.Event()  # no other attempt will follow
         self.settled = threading.Event()  # the status is known
         self.ended = threading.Event()
         self._lock = threading.Lock()
         self._callbacks: list[Callable[[], object]] = []
+        self._deadline: Timer | None = None
         self._live = live
         self._background = BackgroundCall(call)
 
@@ -59,7 +60,7 @@ class Progress:
         try:
             self.value = self._background.result()
         except BaseException as error:
-            self.end(
+            self.settle(
                 error if isinstance(error, Exception) else RuntimeError(f"the call ended with {error!r}")
             )
             return
@@ -67,73 +68,99 @@ class Progress:
             call.sender.accepted()
         rpc = winner(call)
         if rpc is None or not (call.description.operation.response_streaming or self.value is NO_MESSAGE):
-            self.end(None)
+            self.settle(None)
             return
         self.answered.set()
         if hasattr(rpc, "add_done_callback"):  # else it is an interceptor's generator, and its reader ends it
             rpc.add_done_callback(self._winner_ended)
 
     def _winner_ended(self, rpc: BlockingRpc) -> None:
+        error = None
         if rpc.code() is not grpc.StatusCode.OK:
-            self.end(rpc if isinstance(rpc, Exception) else LocalRpcError(rpc.code(), rpc.details(), rpc))
+            error = rpc if isinstance(rpc, Exception) else LocalRpcError(rpc.code(), rpc.details(), rpc)
         elif not self.call.description.operation.response_streaming:
             self.value = rpc.result()
-            self.end(None)
-        else:
-            self._end_attempt(None, "answered")
-            self.settled.set()
-            if isinstance(self.value, Marker):
-                self.end(None)
+        self.settle(error)
+
+    def settle(self, error: Exception | None) -> None:
+        """The winner has ended, or the call has failed."""
+        with self._lock:
+            if self._phase != "running":
+                return
+            self._phase = "settling"
+        self.error = self._end_attempt(error, cancelled=False)
+        with self._lock:
+            self._phase = "settled"
+            unread = self.call.description.operation.response_streaming and not isinstance(self.value, Marker)
+            if unread:
+                self._deadline = call_later(self.call.time_left(), self._end)
+        self.settled.set()
+        if not unread:
+            self._end()
 
     def read(self) -> object:
         """The next message of a response stream, or `END` once the call has ended."""
         self.answered.wait()
-        message, self.value = self.value, NO_MESSAGE
-        if (rpc := winner(self.call)) is not None and self.ending in (None, "answered"):
+        with self._lock:
+            message, self.value = self.value, NO_MESSAGE
+            phase = self._phase
+        if phase == "settled":
+            self._end()
+        if (rpc := winner(self.call)) is not None and phase not in ("cancelled", "closed"):
             try:
                 if message is NO_MESSAGE:
                     message = next(rpc, END)
             except Exception as error:
-                self.end(error)
+                self.settle(error)
             else:
-                if message is END or self.settled.is_set():
-                    self.end(None)
                 if message is not END:
                     return message
+                self.settle(None)
         self.ended.wait()
         return END
 
-    def cancel(self, ending: Ending = "cancelled") -> bool:
-        if self.ending is not None:
+    @property
+    def cancelled(self) -> bool:
+        return self._phase == "cancelled"
+
+    def cancel(self, phase: Literal["cancelled", "closed"] = "cancelled") -> bool:
+        if self.ended.is_set():
             return False
         stream = isinstance(self.call.sender, BlockingStreamSender)
         if not self._background.cancel() and (not stream or winner(self.call) is None):
             return False  # the answer is being delivered
-        details = CLOSED if ending == "closed" else CANCELLED_BY_CALLER
-        return self.end(LocalRpcError(grpc.StatusCode.CANCELLED, details), ending)
-
-    def end(self, error: Exception | None, ending: Ending = "answered") -> bool:
+        if self._phase == "settling":
+            self.settled.wait()
         with self._lock:
-            if self.ending is not None:
+            unread = self._phase == "settled" and self._deadline is not None
+            if self._phase != "running" and not unread:
                 return False
-            self.ending = ending
-        self.error = self._end_attempt(error, ending)
-        self._live.discard(self)
+            self._phase = phase
+        error = LocalRpcError(grpc.StatusCode.CANCELLED, CLOSED if phase == "closed" else CANCELLED_BY_CALLER)
+        self.error = self._end_attempt(error, cancelled=True)
+        self._end(phase)
+        return True
+
+    def _end(self, phase: Phase = "settled") -> None:
         with self._lock:
-            callbacks, self._callbacks = self._callbacks, []
+            if self._phase != phase:
+                return
+            if self._deadline is not None:
+                self._deadline.cancel()
+            callbacks, self._callbacks, self._deadline = self._callbacks, [], None
+            self._live.discard(self)
             self.ended.set()
         self.settled.set()
         self.answered.set()
         if callbacks:  # the user's code, and this thread may be one that all calls need
             in_thread(lambda: self._call_back(callbacks))
-        return True
 
-    def _end_attempt(self, error: Exception | None, ending: Ending) -> Exception | None:
+    def _end_attempt(self, error: Exception | None, *, cancelled: bool) -> Exception | None:
         sender, number = self.call.sender, self.call.winner
         if isinstance(sender, BlockingStreamSender):
-            if ending != "answered" and (attempt := sender.attempts.get(number)) is not None:
+            if cancelled and (attempt := sender.attempts.get(number)) is not None:
                 sender.interrupt(attempt)
-            error = sender.end_stream(number, error, cancelled=ending != "answered")
+            error = sender.end_stream(number, error, cancelled=cancelled)
             sender.close(number)
         return error
 

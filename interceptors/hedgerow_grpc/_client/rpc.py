@@ -61,7 +61,7 @@ class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
         return self._progress.add_callback(callback)
 
     def cancelled(self) -> bool:
-        return self._progress.ending == "cancelled"
+        return self._progress.cancelled
 
     def running(self) -> bool:
         return not self.done()

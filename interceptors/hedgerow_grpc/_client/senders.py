@@ -44,7 +44,7 @@ class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
     stamp = _Metadata
     # What grpcio raised while the caller was making the call, and so would have raised to the caller.
     start_error: Exception | None = None
-    _caller: int | None = None  # its thread, until an attempt is opened anywhere else
+    _caller: int | None = None  # its thread, until an attempt moves to another
 
     def prepare(self, call: Call[Self]) -> None:
         self._caller = threading.get_ident()
@@ -196,6 +196,7 @@ class BlockingStreamSender(StreamSender[BlockingRpc], BlockingGrpcSender):
             self.interrupt(attempt)
 
     def send(self, attempt: Attempt) -> Reply:
+        self._caller = None
         if attempt.number not in self.rpcs:
             self._open(attempt)
         rpc = self.rpcs[attempt.number]

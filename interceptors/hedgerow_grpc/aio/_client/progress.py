@@ -12,7 +12,7 @@ from typing import Literal, cast
 import grpc
 
 from hedgerow.adapter import Call, run_async
-from hedgerow_grpc._client.call import CANCELLED_BY_CALLER, snapshot, winner
+from hedgerow_grpc._client.call import CANCELLED_BY_CALLER, snapshot, time_remaining, winner
 from hedgerow_grpc._client.replay import END, NO_MESSAGE, Marker
 from hedgerow_grpc.aio._client.senders import AsyncGrpcSender, AsyncRpc, AsyncStreamSender, status_of
 
@@ -177,13 +177,11 @@ class StreamProgress(Progress):
             call.sender.notify()
             if (rpc := winner(call)) is not None:
                 self.error = call.sender.end_stream(call.winner, await self._outcome(rpc))
-            if (
-                self.error is None
-                and call.sender.responses is not None
-                and not isinstance(self.value, Marker)
-            ):
+            if call.sender.responses is not None and not isinstance(self.value, Marker):
+                # In grpcio a call runs until its last message is read, or until its deadline.
                 self._stop_writing()
-                await self._may_end.wait()  # in grpcio a call runs until its last message is read
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._may_end.wait(), time_remaining(call))
         except Exception as error:
             self.error = error
 

@@ -96,7 +96,8 @@ class _Stream(_Rpc[StreamProgress]):
                 )
                 if (await asyncio.shield(connecting))[0] is None:
                     return
-        self._progress.raise_for_status()
+        if self.done():
+            self._progress.raise_for_status()
 
 
 class Writer(_Stream, HalfClosable):
