@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import random
 import string
 
 import pytest
@@ -20,6 +21,7 @@ from tests.serving.shedding.simulated import (
     serve_with_workers,
     traffic,
 )
+from tests.serving.shedding.workloads import Flow
 
 # Each server, and the work of a request that gives it that capacity.
 SERVERS = {
@@ -101,6 +103,15 @@ def test_patient_callers_are_served_and_do_not_hide_the_misses_of_the_rest(serve
     patient = traffic(80, 0, 4, work)
     visits = serve(patient + traffic(500, 0, 4, work, timeout=0.5))
     assert goodput(visits, 2, 4) >= 170 and count(patient, "ok") == len(patient)
+
+
+@pytest.mark.parametrize("threads", [False, True])
+@pytest.mark.parametrize("timeout", [5, 0.3])
+def test_callers_that_each_wait_for_their_answer_are_not_refused(threads, timeout):
+    """64 of them keep a queue standing before 16 workers, and every answer takes 0.2 s."""
+    callers = Flow("/", timeout, 0.05, "constant").closed_loop(random.Random(0), 64, 0, 0, 8)
+    visits = serve_with_workers(list(callers), 16, threads=threads, stated=False)
+    assert count(visits, "ok") == len(visits) > 2500
 
 
 @pytest.mark.parametrize("threads", [False, True])
