@@ -1,14 +1,19 @@
-"""Cost per call as concurrency grows, and memory as the number of hosts does."""
+"""Cost per call as concurrency grows, the cost of calls that wait, and memory as hosts are added."""
 
+import argparse
 import asyncio
 import functools
 import gc
+import logging
+import multiprocessing
 import statistics
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 
 import grpc
 import httpx
+import psutil
 
 import hedgerow_grpc
 import hedgerow_http
@@ -19,6 +24,8 @@ from protos.witness_pb2 import Note
 from protos.witness_pb2_grpc import WitnessStub
 
 CALLS, ROUNDS = 2000, 15
+# The wait that the server asks for must outlast the sending of all the calls, and the watching of them.
+WAITING, BATCH, WAIT, WATCHED = 10_000, 1000, 30, 3
 
 
 async def cpu_per_call(read, callers):
@@ -47,6 +54,54 @@ async def concurrency():
     print_table(["Concurrent aio calls", "Bare (µs a call)", "Hedgerow adds", "Total to bare"], rows)
 
 
+async def _waiting_calls(address, asynchronous):
+    api, package = (grpc.aio, hedgerow_grpc.aio) if asynchronous else (grpc, hedgerow_grpc)
+    read = WitnessStub(package.intercept_channel(api.insecure_channel(address))).Read
+    process, calls, arrived = psutil.Process(), [], 0
+    memory, threads, give_up_at = process.memory_info().rss, 0, time.monotonic() + WAIT - WATCHED - 1
+    while len(calls) < WAITING:
+        calls += [(read if asynchronous else read.future)(Note(), timeout=90) for _ in range(BATCH)]
+        while arrived < len(calls):
+            if time.monotonic() > give_up_at:
+                raise TimeoutError(f"only {arrived} calls arrived in time to be watched")
+            await asyncio.sleep(0.2)
+            arrived += await asyncio.to_thread(servers.arrivals, address)
+        threads = threads or process.num_threads()
+    await asyncio.sleep(0.5)
+    cpu = time.process_time()
+    await asyncio.sleep(WATCHED)
+    cpu = (time.process_time() - cpu) / WATCHED
+    memory, threads = process.memory_info().rss - memory, f"{threads}, {process.num_threads()}"
+    waiting = sum(not call.done() for call in calls)
+
+    for call in calls[::2]:
+        call.cancel()
+    codes = [await call.code() if asynchronous else call.code() for call in calls[1::2]]
+    return [
+        *("grpc.aio" if asynchronous else "futures of a blocking channel", f"{waiting:,}", f"{cpu:.2%}"),
+        *(threads, f"{memory / WAITING / 1000:.1f}"),
+        f"{codes.count(grpc.StatusCode.OK):,} with {servers.arrivals(address):,} requests",
+    ]
+
+
+def _waiting_row(address, asynchronous):
+    logging.disable(logging.WARNING)
+    return asyncio.run(_waiting_calls(address, asynchronous))
+
+
+def waiting():
+    """Each in a fresh process, since one that has freed memory does not grow again."""
+    rows = []
+    for asynchronous in (True, False):
+        with (
+            serving(servers.limiting_leaf, WAITING, WAIT) as address,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
+        ):
+            rows.append(fresh.submit(_waiting_row, address, asynchronous).result())
+    header = ["Rate-limited calls", "Waiting", "CPU meanwhile", f"Threads at {BATCH:,} and at {WAITING:,}"]
+    print_table([*header, "Memory (kB a call)", "Succeed once half are cancelled"], rows)
+
+
 def hosts():
     transport = httpx.MockTransport(lambda request: httpx.Response(200))
     client = hedgerow_http.intercept_client(
@@ -62,6 +117,14 @@ def hosts():
     print_table(["Distinct hosts called", "Memory held (MB)"], rows)
 
 
+def main():
+    parts = {"concurrency": lambda: asyncio.run(concurrency()), "waiting": waiting, "hosts": hosts}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=list(parts))
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        parts[name]()
+
+
 if __name__ == "__main__":
-    asyncio.run(concurrency())
-    hosts()
+    main()

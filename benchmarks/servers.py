@@ -19,15 +19,13 @@ from protos.witness_pb2 import Note
 
 
 class _Leaf(witness_pb2_grpc.WitnessServicer):
-    def __init__(self, work, stall_rate, error_rate, seed):
-        self._work, self._stall_rate, self._error_rate = work, stall_rate, error_rate
+    def __init__(self, work, stall_rate, seed):
+        self._work, self._stall_rate = work, stall_rate
         self._chance = random.Random(seed)
         self._arrivals = 0
 
     async def Read(self, request, context):
         self._arrivals += 1
-        if self._chance.random() < self._error_rate:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "down")
         if self._work:
             await asyncio.sleep(0.2 if self._chance.random() < self._stall_rate else self._work)
         return request
@@ -38,10 +36,33 @@ class _Leaf(witness_pb2_grpc.WitnessServicer):
         return Note(text=str(arrivals))
 
 
-def grpc_leaf(report, work=0, stall_rate=0, error_rate=0, seed=0):
+class _Limiting(_Leaf):
+    """Asks the first `count` reads to wait."""
+
+    def __init__(self, count, wait):
+        super().__init__(0, 0, 0)
+        self._to_refuse, self._pushback = count, str(round(wait * 1000))
+
+    async def Read(self, request, context):
+        self._to_refuse -= 1
+        if self._to_refuse >= 0:
+            context.set_trailing_metadata((("grpc-retry-pushback-ms", self._pushback),))
+            context.set_code(grpc.StatusCode.RESOURCE_EXHAUSTED)
+        return await super().Read(request, context)
+
+
+def grpc_leaf(report, work=0, stall_rate=0, seed=0):
+    _serve(report, _Leaf(work, stall_rate, seed))
+
+
+def limiting_leaf(report, count, wait):
+    _serve(report, _Limiting(count, wait))
+
+
+def _serve(report, servicer):
     async def serve():
         server = grpc.aio.server(options=[("grpc.server.max_pending_requests", 10_000)])
-        witness_pb2_grpc.add_WitnessServicer_to_server(_Leaf(work, stall_rate, error_rate, seed), server)
+        witness_pb2_grpc.add_WitnessServicer_to_server(servicer, server)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         report(port)

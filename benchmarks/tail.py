@@ -75,8 +75,8 @@ def percentile(latencies, rank):
 
 async def main():
     with (
-        serving(servers.grpc_leaf, 0.002, 0.02, 0, 1) as one,
-        serving(servers.grpc_leaf, 0.002, 0.02, 0, 2) as two,
+        serving(servers.grpc_leaf, 0.002, 0.02, 1) as one,
+        serving(servers.grpc_leaf, 0.002, 0.02, 2) as two,
     ):
         runs = {name: one_round(channel, (one, two)) for name, channel in variants((one, two)).items()}
         results = await paired_rounds(runs, ROUNDS)

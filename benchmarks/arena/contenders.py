@@ -198,21 +198,27 @@ def _reader(channel, timeout):
     return call
 
 
-def _balanced(addresses, **config):
+def _reconnecting(scene):
+    """By default grpcio may wait past a restart's deadline before it connects again."""
+    soon = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 1000)]
+    return soon if scene.patient else []
+
+
+def _balanced(scene, addresses, **config):
     config["loadBalancingConfig"] = [{"round_robin": {}}]
     return grpc.aio.insecure_channel(
-        "ipv4:" + ",".join(addresses), [("grpc.service_config", json.dumps(config))]
+        "ipv4:" + ",".join(addresses), [("grpc.service_config", json.dumps(config)), *_reconnecting(scene)]
     )
 
 
 def _hedgerow_grpc(scene, addresses):
-    channels = [grpc.aio.insecure_channel(address) for address in addresses]
+    channels = [grpc.aio.insecure_channel(address, _reconnecting(scene)) for address in addresses]
     return _reader(hedgerow_grpc.aio.intercept_channel(channels, _policy(scene)), None)
 
 
 def _over_grpc(retrying):
     return lambda scene, addresses: _within(
-        scene, retrying(scene.long, _reader(_balanced(addresses), scene.allowed))
+        scene, retrying(scene.long, _reader(_balanced(scene, addresses), scene.allowed))
     )
 
 
@@ -220,6 +226,7 @@ def _grpcio(scene, addresses):
     policy = {"maxAttempts": 5, "initialBackoff": "0.1s", "maxBackoff": "5s", "backoffMultiplier": 2}
     policy["retryableStatusCodes"] = [code.name for code in _RETRIED_CODES]
     channel = _balanced(
+        scene,
         addresses,
         methodConfig=[{"name": [{}], "retryPolicy": policy, "waitForReady": scene.long}],
         retryThrottling={"maxTokens": 10, "tokenRatio": 0.1},

@@ -1,8 +1,9 @@
 """A fleet meets a 30 s outage, in virtual time, under four ways of retrying.
 
 10,000 clients call an edge, which calls an API, which calls a service, which calls a database. Each of the
-four calling layers makes up to three attempts. Every call is Hedgerow's real one, and every process has its
-own budget. The first three strategies have no budget, and pass nothing between layers.
+four calling layers makes up to three attempts. Hedgerow's calls and requests are its real ones, and every
+process has its own budget. The other strategies use its engine with no budget, and pass nothing between
+layers.
 
 The database is no Hedgerow server. It refuses everything during the outage. Otherwise it serves in order, at
 four times the normal load, and does not notice that a caller has left. Calls to it wait 1 s for an answer.
@@ -20,7 +21,9 @@ from matplotlib.figure import Figure
 from benchmarks.fleet.simulation import Simulation
 from benchmarks.support import IMAGES, print_table
 from hedgerow import Policy, Retry
+from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import OK, TIMEOUT
+from hedgerow._calling.engine import Engine
 from hedgerow.adapter import Call, Client, Description, Operation, Outcome, Reply, Sender, wire
 from hedgerow.adapter.server import Request, Server
 
@@ -55,6 +58,8 @@ class Fleet(Simulation):
         settings = {} if self.hedgerow else {"retry": retry, "budget": None}
         policies = [Policy(**settings)] * 3 + [Policy(attempt_timeout=DATABASE_TIMEOUT, **settings)]
         self.clients = [Client(policy, blocking=True) for policy in policies]
+        operation = Operation("GET", "below", "http", "read")
+        self.routes = [client.route(operation, "/", None) for client in self.clients]
         self.server, self.sender = Server("http"), SimulatedSender()
         self.chance, self.free_at = random.Random(3), 0.0
         # By the second: requests at the database, clients' requests, and those of them that were answered.
@@ -68,7 +73,25 @@ class Fleet(Simulation):
             self.answered[int(began)] += outcome is OK
             self.prompt[int(began)] += outcome is OK and self.now - began <= 2
 
-        self.call(0, done)
+        (self.call if self.hedgerow else self.plain_call)(0, done)
+
+    def plain_call(self, layer, done):
+        self.plain_attempt(layer, Engine(self.routes[layer], NEVER, 0, None, None), done)
+
+    def plain_attempt(self, layer, engine, done):
+        attempt = engine.advance(self.now)
+
+        def ended(outcome):
+            engine.report(attempt, outcome, self.now)
+            if engine.reason is None:
+                self.at(engine.wake_at, self.plain_attempt, layer, engine, done)
+            else:
+                done(OK if outcome is OK else REFUSED)
+
+        if layer == len(PROCESSES) - 1:
+            self.database(attempt, ended)
+        else:
+            self.plain_call(layer + 1, ended)
 
     def call(self, layer, done):
         # What is learned belongs to a target, so each process has a name of its own for the layer below.
@@ -84,16 +107,13 @@ class Fleet(Simulation):
             if call.stop_reason is None:
                 self.at(call.engine.wake_at, self.attempt, layer, call, done)
                 return
-            if self.hedgerow:
-                call.result()  # leaves what the handler is to tell its own caller
+            call.result()  # leaves what the handler is to tell its own caller
             done(outcome)
 
         if layer == len(PROCESSES) - 1:
             self.database(attempt.state, ended)
-        elif self.hedgerow:
-            contextvars.Context().run(self.hedgerow_handler, layer + 1, attempt.headers(), ended)
         else:
-            self.call(layer + 1, lambda outcome: ended(OK if outcome is OK else REFUSED))
+            contextvars.Context().run(self.hedgerow_handler, layer + 1, attempt.headers(), ended)
 
     def hedgerow_handler(self, layer, headers, reply):
         request = Request(self.server, headers, method="GET", declared="read")

@@ -1,5 +1,6 @@
 """Virtual time. It takes over Hedgerow's clock and chance, so a simulation needs a process to itself."""
 
+import gc
 import heapq
 import itertools
 import logging
@@ -17,6 +18,7 @@ class Simulation:
         clock.now = lambda: self.now
         chance.draw = random.Random(1).random if jittered else lambda: 1.0
         reset()
+        gc.set_threshold(100_000)  # the many waiting calls would be scanned over and over
 
     def at(self, instant, action, *arguments):
         heapq.heappush(self._events, (instant, next(self._order), action, arguments))
