@@ -506,6 +506,61 @@ async def test_a_dependency_is_not_closed_under_a_def_route(host, place):
 
 
 @only_uvicorn
+@starlettes
+async def test_an_error_after_the_504_spares_the_next_request_on_the_connection(serve, caplog):
+    writing = threading.Event()
+
+    def handler(request):
+        if request.method == "GET":
+            writing.wait(PATIENCE)
+            raise ValueError
+        writing.set()
+        threading.Event().wait(LIMIT)
+
+    async with serve(handler) as client:
+        responses = [await client.get("/", headers=SHORT), await client.post("/")]
+        await eventually(lambda: "raised ValueError" in caplog.text)
+    assert [response.status_code for response in responses] == [504, 200]
+    assert len({response.extensions["network_stream"] for response in responses}) == 1
+
+
+@only_uvicorn
+@starlettes
+async def test_a_read_that_answers_too_late_keeps_its_background_tasks(serve, below, witness):
+    dependency, answered = below(), threading.Event()
+
+    async def later():
+        await dependency.post("/mail")
+        await asyncio.sleep(2 * LIMIT)
+        await dependency.post("/audit")
+
+    def handler():
+        answered.wait(PATIENCE)
+        return Reply(background=later)
+
+    async with serve(handler, grace=LIMIT) as client:
+        assert (await client.get("/", headers=SHORT)).status_code == 504
+        answered.set()
+        await eventually(lambda: witness.count == 2)
+
+
+@only_uvicorn
+async def test_an_endless_stream_that_starts_after_the_504_is_stopped(host):
+    sleeper, answered = Sleeper(), threading.Event()
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await asyncio.to_thread(answered.wait, PATIENCE)
+            await send({"type": "http.response.start", "status": 200})
+            await sleeper.handle()
+
+    async with host(HedgerowMiddleware(app)) as client:
+        assert (await client.get("/", headers=SHORT)).status_code == 504
+        answered.set()
+        assert await sleeper.fate() == "cancelled"
+
+
+@only_uvicorn
 async def test_a_cancelled_routes_clean_up_may_wait(serve):
     sleeper, clean_up = Sleeper(), Sleeper(0.05)
 

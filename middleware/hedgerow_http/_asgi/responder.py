@@ -33,6 +33,9 @@ _WATCH_AFTER = 0.05
 # Django must: it does not pass a cancellation on to its view.
 _OWN_STOP = 1.0
 
+# How long a response that nobody will read may take to end. It could be an endless stream.
+_UNHEARD_BODY = 1.0
+
 _BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
 
@@ -52,6 +55,10 @@ def _has_body(scope: Scope, headers: Mapping[str, str]) -> bool:
     # HTTP/2 needs no header to announce one.
     unannounced = scope.get("http_version") in ("2", "3") and DECLARED_SAFETY.get(scope["method"]) != "read"
     return unannounced or "transfer-encoding" in headers
+
+
+def _ends_response(message: Message) -> bool:
+    return message["type"] in _BODIES and not message.get("more_body")
 
 
 class Responder:
@@ -134,6 +141,10 @@ class Responder:
         if self._cancelled is not None and lost_its_route(error):
             return True
         answer = None if self._state is State.SENDING else self.request.answer_for(error)
+        if answer is None and self._state is State.ANSWERED:
+            # uvicorn would close the connection, which by now may be carrying another request.
+            self.request.log_unheard(error)
+            return True
         if answer is None:
             await self._send_held(error)
         elif self._state in (State.WAITING, State.HOLDING):
@@ -188,7 +199,9 @@ class Responder:
         self._disarm()
         self._stopping = asyncio.create_task(self._cancel_when_allowed())
 
-    async def _cancel_when_allowed(self) -> None:
+    async def _cancel_when_allowed(self, after: float = 0.0) -> None:
+        if after:
+            await asyncio.sleep(after)
         if self._watch.app_listens:
             await stoppable(self.request, self._task)
             await asyncio.sleep(_OWN_STOP)
@@ -212,6 +225,19 @@ class Responder:
                 await self._send_held(sys.exception())
         elif self._state in (State.WAITING, State.SENDING):
             await self._forward(message, sys.exception())
+        else:
+            self._drop(message)
+
+    def _drop(self, message: Message) -> None:
+        """A handler that answers too late is over all the same, and its background tasks are left alone."""
+        if self._stopping is None or self._cancelled is not None:
+            return
+        if message["type"] == "http.response.start":
+            self.request.end(self._status, cancelled=True)
+            self._stopping.cancel()
+            self._stopping = asyncio.create_task(self._cancel_when_allowed(after=_UNHEARD_BODY))
+        elif _ends_response(message):
+            self._stopping.cancel()
 
     async def _send_held(self, error: BaseException | None) -> None:
         if self._state is State.HOLDING:
@@ -219,8 +245,7 @@ class Responder:
                 await self._forward(message, error)
 
     async def _forward(self, message: Message, error: BaseException | None) -> None:
-        kind = message["type"]
-        if kind == "http.response.start":
+        if message["type"] == "http.response.start":
             self._state, self._status = State.SENDING, message["status"]
             self.request.responding(own=True)
             raw = message.get("headers", ())
@@ -229,7 +254,7 @@ class Responder:
             if headers is not own or not isinstance(raw, list | tuple):  # an iterator is now used up
                 message = {**message, "headers": encoded(headers)}
         await self._send(message)
-        if kind in _BODIES and not message.get("more_body"):
+        if _ends_response(message):
             self._record(None)  # background tasks are no part of the request
 
     async def _answer(self, answer: ErrorAnswer) -> None:
