@@ -206,8 +206,36 @@ async def test_a_browser_that_leaves_changes_nothing(kind, bare, headers, option
     assert ("save" in steps(bank)) == saved
 
 
-@pytest.mark.parametrize("kind", ["asgi-inside", "aiohttp"])
-@pytest.mark.parametrize("wait", [lambda work: work, asyncio.gather], ids=["await", "gather"])
+async def directly(work):
+    await work
+
+
+async def through_wait(work):
+    await asyncio.wait([asyncio.create_task(asyncio.wait_for(work, 5))])
+
+
+async def in_a_group(work):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work)
+
+
+async def beside_other_work(work):
+    async def member(group, done):
+        await work
+        done.set()
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(member(group, done := asyncio.Event()))
+        await done.wait()
+
+
+@pytest.mark.parametrize(
+    ("kind", "wait"),
+    [
+        *(("aiohttp", wait) for wait in (directly, in_a_group)),
+        *(("asgi-inside", wait) for wait in (directly, asyncio.gather, through_wait, beside_other_work)),
+    ],
+)
 async def test_nothing_is_closed_under_a_running_thread(kind, bare, wait):
     events, answered = [], threading.Event()
 

@@ -6,6 +6,16 @@ nothing, and the request's own task is cancelled.
 
 import asyncio
 import sys
+from collections.abc import Iterator
+from types import FrameType
+
+
+def suspended_frames(task: asyncio.Task[object]) -> Iterator[FrameType]:
+    """From the task's own coroutine down to the one that is waiting."""
+    step: object = task.get_coro()
+    while (frame := getattr(step, "cr_frame", None)) is not None:
+        yield frame
+        step = getattr(step, "cr_await", None)
 
 
 def handlers_task(task: asyncio.Task[object]) -> asyncio.Task[object]:
@@ -14,13 +24,11 @@ def handlers_task(task: asyncio.Task[object]) -> asyncio.Task[object]:
     Cancelling an outer one goes through an anyio task group. That cancels the route again at every `await`,
     so its clean-up never runs: a query is left running on a connection that the pool has written off.
     """
-    step: object = task.get_coro()
-    while (frame := getattr(step, "cr_frame", None)) is not None:
+    for frame in suspended_frames(task):
         if frame.f_code.co_name == "call_next" and frame.f_globals["__name__"] == "starlette.middleware.base":
             for child in getattr(frame.f_locals.get("task_group"), "_tasks", ()):
                 if not child.done():
                     return handlers_task(child)
-        step = getattr(step, "cr_await", None)
     return task
 
 
@@ -29,17 +37,41 @@ def lost_its_route(error: BaseException) -> bool:
     return type(error) is RuntimeError and error.args == ("No response returned.",)
 
 
-def waits_for_thread(waiter: object) -> bool:
-    """For a task or future. Cancelling it would close what the thread is using, such as a session.
+def waits_for_thread(task: asyncio.Task[object]) -> bool:
+    """Whether the task, or one that it waits for, does. Cancelling it would close what the thread is using."""
+    waiters: list[object] = [task]
+    seen: set[int] = set()  # a task in a group may hold that group too
+    while waiters:
+        if id(waiter := waiters.pop()) not in seen:
+            seen.add(id(waiter))
+            if _stands_for_thread(waiter):
+                return True
+            waiters += _awaited_by(waiter)
+    return False
 
-    anyio shields the wait, but up to 4.16 its shield does not hold against asyncio's own cancellation.
-    """
+
+def _stands_for_thread(waiter: object) -> bool:
+    # anyio shields the wait, but up to 4.16 its shield does not hold against asyncio's own cancellation.
     state = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {}).get(waiter)
     if getattr(getattr(state, "cancel_scope", None), "shield", False):
         return True
     # `to_thread` and `run_in_executor` give a future that is chained to the executor's.
-    for callback, _ in getattr(waiter, "_callbacks", None) or ():
-        if getattr(callback, "__qualname__", "").startswith("_chain_future."):
-            return True
-    awaited = (getattr(waiter, "_fut_waiter", None), *getattr(waiter, "_children", ()))  # those of `gather`
-    return any(waits_for_thread(each) for each in awaited if each is not None)
+    callbacks = getattr(waiter, "_callbacks", None) or ()
+    return any(
+        getattr(callback, "__qualname__", "").startswith("_chain_future.") for callback, _ in callbacks
+    )
+
+
+def _awaited_by(waiter: object) -> Iterator[object]:
+    yield from getattr(waiter, "_children", ())  # those of `gather`
+    if not isinstance(waiter, asyncio.Task):
+        return
+    if (future := getattr(waiter, "_fut_waiter", None)) is not None:
+        yield future
+    for frame in suspended_frames(waiter):
+        in_asyncio = frame.f_globals.get("__name__") == "asyncio.tasks"  # in `wait` or `wait_for`
+        for value in list(frame.f_locals.values()):
+            if type(value).__name__ == "TaskGroup":  # asyncio's or anyio's
+                yield from getattr(value, "_tasks", ())
+            elif in_asyncio:
+                yield from filter(asyncio.isfuture, value if type(value) is set else [value])
