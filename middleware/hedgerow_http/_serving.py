@@ -38,13 +38,28 @@ def inner_timeout(server: Server) -> float:
     return server.timeout
 
 
-def takes(app: Callable[..., object], count: int) -> bool:
-    """Whether `app` can be called with so many arguments: three for ASGI, and two for WSGI."""
+def _takes(app: Callable[..., object], count: int) -> bool:
     try:
         inspect.signature(app, follow_wrapped=False).bind(*[None] * count)
-    except (TypeError, ValueError):
+    except TypeError:
         return False
+    except ValueError:  # a compiled callable need not have a signature
+        pass
     return True
+
+
+def check_app(middleware: str, protocol: str, app: Callable[..., object], *, if_other: str) -> None:
+    """Refuse what would fail on every request. `if_other` ends the error for the other protocol's kind."""
+    own, other = (3, 2) if protocol == "ASGI" else (2, 3)
+    if _takes(app, own):
+        return
+    if _takes(app, other):
+        raise ConfigError(f"{middleware} is for {protocol}{if_other}")
+    if any(kind.__module__.startswith("aiohttp.") for kind in type(app).__mro__):
+        raise ConfigError(f"{middleware} is for {protocol}; aiohttp has aiohttp_middleware")
+    raise ConfigError(
+        f"{middleware} needs an application that takes {protocol}'s {own} arguments, not {type(app).__name__}"
+    )
 
 
 def _remember_error(sender: object, **signal: object) -> None:

@@ -576,6 +576,24 @@ async def test_a_cancelled_routes_clean_up_may_wait(serve):
 
 
 @only_uvicorn
+@pytest.mark.parametrize("framework", ["django-around"])
+async def test_djangos_spans_have_a_route_whoever_answers(serve, spans):
+    async def handler(request):
+        if "late" in request.GET:
+            raise hedgerow.DeadlineExceeded
+        if hedgerow.remaining():
+            await asyncio.sleep(PATIENCE)
+
+    async with serve(handler, tracer_provider=spans.provider) as client:
+        for path, headers in (("/", {}), ("/?late", {}), ("/", SHORT), ("/missing", {})):
+            await client.get(path, headers=headers)
+    assert sorted(
+        (span.attributes["http.response.status_code"], span.attributes.get("http.route"))
+        for span in spans.ended
+    ) == [(200, "/"), (404, None), (504, "/"), (504, "/")]
+
+
+@only_uvicorn
 async def test_a_browser_can_read_our_504_when_cors_is_added_after_us(host):
     app = application("fastapi-inside", Sleeper().handle, timeout=LIMIT)
     app.add_middleware(CORSMiddleware, allow_origins=["https://shop.test"])

@@ -11,10 +11,13 @@ import fastapi
 import flask
 import httpx
 import pytest
+from aiohttp import web
+from django.http import FileResponse, HttpResponse, StreamingHttpResponse
+from django.urls import path
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 import hedgerow
-from hedgerow_http import HedgerowMiddleware, WSGIMiddleware
+from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware, WSGIMiddleware
 from tests.support import eventually, free_port, wait_for_port
 from tests.support.servers import django_wsgi, gunicorn_serving
 
@@ -46,10 +49,22 @@ async def get(app, *paths, method="GET", **options):
         return [await client.request(method, path, **options) for path in paths]
 
 
-def test_flask_under_the_gunicorn_command():
+def django_site():
+    return WSGIMiddleware(
+        django_wsgi(
+            path("", lambda request: HttpResponse(left())),
+            path("stream", lambda request: StreamingHttpResponse(left() for _ in range(2))),
+            path("file", lambda request: FileResponse(io.BytesIO(b"x" * 9))),
+            path("late", lambda request: late()),
+        )
+    )
+
+
+@pytest.mark.parametrize("factory", ["site", "django_site"], ids=["flask", "django"])
+def test_under_the_gunicorn_command(factory):
     port = free_port()
     command = [sys.executable, "-m", "gunicorn", "-b", f"127.0.0.1:{port}", "--no-control-socket"]
-    with subprocess.Popen([*command, f"{__name__}:site()"], stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen([*command, f"{__name__}:{factory}()"], stderr=subprocess.DEVNULL) as server:
         try:
             wait_for_port(port)
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False, timeout=60) as client:
@@ -58,6 +73,15 @@ def test_flask_under_the_gunicorn_command():
                 assert client.get("/late").json()["status"] == 504
         finally:
             server.terminate()
+
+
+async def test_djangos_spans_have_a_route(spans):
+    app = django_wsgi(
+        path("items/<int:number>", lambda request, number: HttpResponse() if number else late())
+    )
+    await get(WSGIMiddleware(app, tracer_provider=spans.provider), "/items/7", "/items/0", "/missing")
+    await eventually(lambda: len(spans.ended) == 3)
+    assert sorted(span.name for span in spans.ended) == ["GET", *["GET /items/<int:number>"] * 2]
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -109,3 +133,18 @@ def test_the_wrong_kind_of_application_names_the_right_middleware():
     for app in (fastapi.FastAPI(), django.core.asgi.get_asgi_application()):
         with pytest.raises(hedgerow.ConfigError, match=r"to HedgerowMiddleware$"):
             WSGIMiddleware(app)
+
+
+def test_what_is_no_application_is_refused_at_once(tmp_path):
+    for middleware in (HedgerowMiddleware, WSGIMiddleware):
+        for app, advice in (
+            (None, "not NoneType"),
+            (django.core.asgi.get_asgi_application, "not function"),
+            (web.Application(), "aiohttp_middleware"),
+        ):
+            with pytest.raises(hedgerow.ConfigError, match=advice):
+                middleware(app)
+    with pytest.raises(
+        hedgerow.ConfigError, match=r"IdempotencyMiddleware is for ASGI, and has no form for WSGI"
+    ):
+        IdempotencyMiddleware(flask.Flask(__name__), store=f"sqlite:///{tmp_path}/keys.db", caller=str)

@@ -19,6 +19,7 @@ from hedgerow_http._asgi.lifespan import run_lifespan
 from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send, send_problem
 from hedgerow_http._asgi.middleware import RESPONDER, HedgerowMiddleware
 from hedgerow_http._methods import DECLARED_SAFETY
+from hedgerow_http._serving import check_app
 
 # How long a streamed answer goes on without learning that its client has left. An endless one must stop.
 _STREAM_SECONDS = 60.0
@@ -77,6 +78,7 @@ class IdempotencyMiddleware:
             max_body=max_body,
             max_answer=max_answer,
         )
+        check_app("IdempotencyMiddleware", "ASGI", app, if_other=", and has no form for WSGI")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow import ConfigError, Shedding
+from hedgerow import Shedding
 from hedgerow.adapter import Safety, Server
 from hedgerow_http._asgi.messages import App, Receive, Scope, Send
 from hedgerow_http._asgi.responder import Responder
-from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, hear_framework_errors, inner_timeout, takes
+from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, check_app, hear_framework_errors, inner_timeout
 
 RESPONDER = "hedgerow.responder"
 
@@ -49,8 +49,6 @@ class HedgerowMiddleware:
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        if takes(app, 2) and not takes(app, 3):
-            raise ConfigError("HedgerowMiddleware is for ASGI; give a WSGI application to WSGIMiddleware")
         self.app = app
         self._health_paths = HealthPaths(health_paths)
         self._server = Server(
@@ -65,6 +63,7 @@ class HedgerowMiddleware:
             tracer_provider=tracer_provider,
             meter_provider=meter_provider,
         )
+        check_app("HedgerowMiddleware", "ASGI", app, if_other="; give a WSGI application to WSGIMiddleware")
         hear_framework_errors()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

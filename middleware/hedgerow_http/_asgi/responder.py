@@ -21,10 +21,11 @@ from hedgerow_http._asgi.messages import (
     route_template,
     send_problem,
 )
+from hedgerow_http._django.internals import calling_frames, djangos_route
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 from hedgerow_http._serving import CLIENT_LEFT, describe
 from hedgerow_http._stopping import stoppable
-from hedgerow_http._stopping.internals import lost_its_route
+from hedgerow_http._stopping.internals import lost_its_route, suspended_frames
 
 # Watching for a disconnect takes a task, which a request that ends sooner than this is spared.
 _WATCH_AFTER = 0.05
@@ -64,6 +65,7 @@ def _ends_response(message: Message) -> bool:
 class Responder:
     _state = State.WAITING
     _status: int | None = None
+    _djangos_route: str | None = None
     _timer: asyncio.TimerHandle | None = None
     _late_answer: asyncio.Task[None] | None = None
     _stopping: asyncio.Task[None] | None = None
@@ -197,6 +199,8 @@ class Responder:
 
     def _stop(self) -> None:
         self._disarm()
+        if self.request.observed:
+            self._djangos_route = djangos_route(suspended_frames(self._task))
         self._stopping = asyncio.create_task(self._cancel_when_allowed())
 
     async def _cancel_when_allowed(self, after: float = 0.0) -> None:
@@ -213,6 +217,8 @@ class Responder:
     async def _app_sends(self, message: Message) -> None:
         if self._state is State.WAITING and message["type"] == "http.response.start":
             self._disarm()
+            if self.request.observed:
+                self._djangos_route = djangos_route(calling_frames())
             if message["status"] == 500:
                 if self.request.error and (answer := self.request.answer_for(self.request.error)):
                     await self._answer(answer)
@@ -270,5 +276,5 @@ class Responder:
 
     def _record(self, error: Exception | None) -> None:
         if self.request.observed:
-            route = route_template(self._scope)
+            route = self._djangos_route or route_template(self._scope)
             self.request.record(self._status, error, route, route and span_name(self._scope["method"], route))

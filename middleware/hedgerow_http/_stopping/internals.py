@@ -38,7 +38,7 @@ def lost_its_route(error: BaseException) -> bool:
 
 
 def waits_for_thread(task: asyncio.Task[object]) -> bool:
-    """Whether the task, or one that it waits for, does. Cancelling it would close what the thread is using."""
+    """Itself or through other tasks. Cancelling it would close what the thread is using."""
     waiters: list[object] = [task]
     seen: set[int] = set()  # a task in a group may hold that group too
     while waiters:

@@ -8,6 +8,7 @@ from types import TracebackType
 from wsgiref.types import InputStream, StartResponse, WSGIApplication, WSGIEnvironment
 
 from hedgerow.adapter import ErrorAnswer, Request, Server, read_headers
+from hedgerow_http._django.internals import calling_frames, djangos_route
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 from hedgerow_http._serving import describe, problem
 
@@ -107,7 +108,8 @@ class Exchange:
         request, number = self.request, int(status[:3])
         # Flask forgets its request as soon as it has made the response.
         rule = getattr(self._environ.get("werkzeug.request"), "url_rule", None)
-        self._route = None if rule is None else rule.rule
+        if request.observed:
+            self._route = djangos_route(calling_frames()) if rule is None else rule.rule
         if number == 500 and self._status is None and request.error is not None:
             self._substitute = request.answer_for(request.error)
             if self._substitute is not None:

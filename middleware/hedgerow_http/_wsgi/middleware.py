@@ -6,9 +6,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow import ConfigError, Shedding
+from hedgerow import Shedding
 from hedgerow.adapter import Safety, Server
-from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, hear_framework_errors, inner_timeout, takes
+from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, check_app, hear_framework_errors, inner_timeout
 from hedgerow_http._wsgi.exchange import Exchange
 
 _REQUEST = "hedgerow.request"
@@ -44,8 +44,6 @@ class WSGIMiddleware:
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        if takes(app, 3) and not takes(app, 2):
-            raise ConfigError("WSGIMiddleware is for WSGI; give an ASGI application to HedgerowMiddleware")
         self.app = app
         self._health_paths = HealthPaths(health_paths)
         self._server = Server(
@@ -58,6 +56,7 @@ class WSGIMiddleware:
             tracer_provider=tracer_provider,
             meter_provider=meter_provider,
         )
+        check_app("WSGIMiddleware", "WSGI", app, if_other="; give an ASGI application to HedgerowMiddleware")
         hear_framework_errors()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

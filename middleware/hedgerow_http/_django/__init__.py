@@ -1,0 +1,1 @@
+"""What the ASGI and WSGI middlewares need of Django."""

@@ -1,0 +1,24 @@
+"""The route that Django matched. It is on Django's request alone, which no signal or outer layer is given."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+_HANDLERS = ("django.core.handlers.wsgi", "django.core.handlers.asgi")
+
+
+def calling_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)  # not this one, which would then hold itself
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def djangos_route(frames: Iterable[FrameType]) -> str | None:
+    """Read from the frame of Django's handler. To resolve the path again would rerun users' converters."""
+    for frame in frames if "django" in sys.modules else ():
+        if frame.f_globals.get("__name__") in _HANDLERS and (
+            match := getattr(frame.f_locals.get("request"), "resolver_match", None)
+        ):
+            return f"/{match.route.removeprefix('^')}"
+    return None
