@@ -24,6 +24,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import aiohttp
 import grpc
 import httpx
 import httpx2
@@ -62,7 +63,7 @@ HEDGED_AT_ONCE = 200
 
 GRPC_SHAPES = ("Read", "Read", "Put", "Write", "Download", "Upload", "Append", "Chat")
 HTTP_SHAPES = ("GET", "GET", "PUT", "POST", "stream")
-FAILURES = (grpc.RpcError, httpx.HTTPError, httpx2.HTTPError, requests.RequestException)
+FAILURES = (grpc.RpcError, httpx.HTTPError, httpx2.HTTPError, requests.RequestException, aiohttp.ClientError)
 
 
 class Replica:
@@ -233,6 +234,9 @@ def blocking_http(client, request, patience):
 
 
 async def async_http(client, request):
+    if isinstance(client, aiohttp.ClientSession):
+        async with client.request(**request, raise_for_status=True) as response:
+            return await response.text()
     return (await client.request(**request)).raise_for_status().text
 
 
@@ -298,7 +302,7 @@ class Fleet:
             logging.exception("%s, %s", name, shape)
             result = "hung" if watch.seconds >= HUNG else "wrong"
         self.results[result] += 1
-        self.longest["aio" in name] = max(self.longest["aio" in name], watch.seconds)
+        self.longest["grpc-aio" in name] = max(self.longest["grpc-aio" in name], watch.seconds)
 
     async def run(self, calls, halfway=None):
         turns = iter(range(calls))
@@ -317,7 +321,8 @@ class Fleet:
         """Closing a client would hide a connection that never went back to its pool."""
         pools = self.clients["requests"].adapters["http://"].poolmanager.pools
         busy = sum(CALLERS - pools[key].pool.qsize() for key in pools.keys())  # noqa: SIM118
-        for name in set(adapters.HTTP) - {"requests"}:
+        busy += len(self.clients["aiohttp"].connector._acquired)
+        for name in adapters.HTTPX:
             connections = self.clients[name]._transport._pool.connections
             busy += sum(not (each.is_idle() or each.is_closed()) for each in connections)
         return busy

@@ -3,12 +3,12 @@
 import asyncio
 import email.utils
 import gc
-import importlib
 import io
 import ssl
 import tempfile
 import time
 
+import aiohttp
 import pytest
 import requests
 import trustme
@@ -18,8 +18,10 @@ import hedgerow_http
 from hedgerow import Hedge, Policy, Retry
 from hedgerow.testing import virtual_clock
 from tests.support import Stopwatch, adapters, eventually
-from tests.support.adapters import plain_http_client
+from tests.support.adapters import plain_http_client, pooled_http_client
 from tests.support.witness import DOWN, HANG, Step
+
+ENDLESS = Step(messages=1_000_000, gap=0.05)
 
 
 @pytest.fixture(params=adapters.HTTP)
@@ -31,18 +33,11 @@ def redirect(status, location, delay=0):
     return Step(status, delay=delay, headers=[("location", location)])
 
 
-async def open_stream(client):
-    if client.name == "requests":
-        return client.client.get(client.origin, stream=True)
-    response = client.client.send(client.client.build_request("GET", client.origin), stream=True)
-    return await response if "async" in client.name else response
-
-
 def generated(adapter):
     async def awaiting():
         yield b"once"
 
-    return awaiting() if "async" in adapter else iter([b"once"])
+    return awaiting() if adapter in adapters.ASYNC else iter([b"once"])
 
 
 @pytest.mark.parametrize(
@@ -89,7 +84,8 @@ async def test_the_librarys_own_limit_stays(connect, witness):
     witness.script(HANG)
     client = connect(Policy(timeout=20, retry=None))
     error = (await client.read(timeout=0.2)).error
-    assert isinstance(error, client.library.ReadTimeout) and not isinstance(error, hedgerow.DeadlineExceeded)
+    theirs = aiohttp.SocketTimeoutError if client.name == "aiohttp" else client.library.ReadTimeout
+    assert isinstance(error, theirs) and not isinstance(error, hedgerow.DeadlineExceeded)
 
 
 async def test_one_deadline_covers_all_redirects(connect, witness):
@@ -113,10 +109,51 @@ async def test_a_dropped_connection_repeats_reads_only(connect, witness, kind, a
     assert witness.count == arrivals
 
 
-async def test_a_body_that_breaks_is_not_retried(connect, witness, spans):
-    witness.script(Step(raw=b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf"))
-    assert "(committed)" in (await connect().read()).error.__notes__[0]
+BROKEN = Step(raw=b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf")
+
+
+@pytest.mark.parametrize(("kind", "answer", "arrivals"), [("read", "ok", 2), ("write", "error", 1)])
+async def test_a_body_that_breaks_is_retried_for_a_read(connect, witness, kind, answer, arrivals):
+    witness.script(BROKEN)
+    assert ((await connect().call(kind, "a")).answer, witness.count) == (answer, arrivals)
+
+
+async def test_a_failed_response_whose_body_breaks_raises_the_librarys_error(connect, witness):
+    witness.script(then=Step(raw=BROKEN.raw.replace(b"200", b"503")))
+    assert ((await connect().read()).answer, witness.count) == ("error", 3)
+
+
+async def test_a_streamed_body_that_breaks_is_not_retried(connect, witness, spans):
+    witness.script(Step(raw=b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n4\r\nhalf\r\n", gap=0.001))
+    client = connect()
+    response = await client.open()
+    with pytest.raises(client.library_error):
+        await client.rest_of(response)
+    await client.shut(response)
     assert (witness.count, spans.reasons) == (1, ["committed"])
+
+
+async def test_a_streamed_body_ends_at_the_deadline(connect, witness, spans):
+    witness.script(ENDLESS)
+    client = connect(Policy(timeout=0.3))
+    with pytest.raises(hedgerow.DeadlineExceeded):
+        await client.rest_of(await client.open())
+    await eventually(lambda: witness.arrivals[0].cancelled and spans.reasons == ["deadline"])
+
+
+@pytest.mark.parametrize("size", [5, 1_000_000], ids=["read ahead", "too long for that"])
+async def test_a_failed_response_that_is_streamed_keeps_its_body(connect, witness, spans, size):
+    witness.script(then=Step("unavailable", headers=[("set-cookie", "a=b")]))
+    client = connect()
+    response = await client.open("PUT", b"x" * size)
+    assert spans.all_ended() == (size == 5) and "a" in response.cookies
+    assert (await client.rest_of(response), witness.count) == (b"x" * size, 3)
+    await eventually(spans.all_ended)
+
+
+async def test_a_failed_response_whose_body_stalls_is_retried(connect, witness):
+    witness.script(Step("unavailable", messages=5, gap=30))
+    assert (await connect(Policy(attempt_timeout=0.2)).read()).answer == "ok"
 
 
 async def test_a_429_with_no_hint_backs_off_from_a_second(connect, witness):
@@ -175,25 +212,15 @@ async def test_files_are_sent_again_whole(adapter, connect, witness):
         assert (await client.put(body=io.BytesIO(b"contents"))).text == "contents"
 
 
-def one_connection(adapter):
-    if adapter == "requests":
-        session = requests.Session()
-        session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=1, pool_block=True))
-        return session
-    return plain_http_client(
-        adapter, limits=importlib.import_module(adapter.split("-")[0]).Limits(max_connections=1)
-    )
-
-
 async def test_a_pool_of_one_is_enough_and_its_wait_is_bounded(adapter, connect, witness):
-    slow = Step(messages=100, gap=0.1)
+    slow = ENDLESS
     witness.script(Step("unavailable", messages=5), Step(), HANG, slow, Step(), slow)
-    client = connect(Policy(timeout=0.5), client=one_connection(adapter))
+    client = connect(Policy(timeout=0.5), client=pooled_http_client(adapter, 1))
     assert [(await client.read()).answer for _ in range(4)] == ["ok", "error", "error", "ok"]
     with hedgerow.override(timeout=30):
-        holder = await open_stream(client)
+        holder = await client.open()
     assert isinstance((await client.read()).error, hedgerow.DeadlineExceeded) and witness.count == 6
-    await holder.aclose() if "async" in adapter else holder.close()
+    await client.shut(holder)
 
 
 async def test_connections_are_reused_after_the_deadline_of_their_last_request(connect, witness):
@@ -206,14 +233,17 @@ async def test_connections_are_reused_after_the_deadline_of_their_last_request(c
 
 @pytest.mark.parametrize("dropped", [False, True], ids=["closed", "dropped"])
 async def test_the_spans_of_a_streamed_response_end_with_it(adapter, connect, witness, spans, dropped):
-    witness.script(Step(messages=100, gap=0.1))
-    response = await open_stream(connect())
+    if dropped and adapter == "aiohttp":
+        pytest.skip("aiohttp's connection keeps its response alive")
+    witness.script(ENDLESS)
+    client = connect()
+    response = await client.open()
     assert not spans.ended
     if dropped:
         del response
-        gc.collect()
+        await eventually(lambda: gc.collect() >= 0 and spans.ended)
     else:
-        await response.aclose() if "async" in adapter else response.close()
+        await client.shut(response)
     await eventually(lambda: spans.reasons == ["ok"] and spans.all_ended())
 
 
@@ -233,7 +263,10 @@ async def test_a_private_ca_and_a_client_certificate_survive(adapter, connect, n
     else:
         calling = ssl.create_default_context(cafile=ca)
         calling.load_cert_chain(own)
-        plain = plain_http_client(adapter, verify=calling)
+        if adapter == "aiohttp":
+            plain = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=calling))
+        else:
+            plain = plain_http_client(adapter, verify=calling)
     secure = new_witness(serving)
     secure.script(DOWN, Step(), Step(messages=100, gap=0.1), Step(raw=b"HTTP/1.1 200 OK" * 9, gap=0.1))
     client = connect(Policy(timeout=1), to=[secure.address], client=plain)
@@ -255,6 +288,14 @@ async def test_proxied_calls_get_the_policy_with_auth_and_hooks(adapter, connect
         plain = requests.Session()
         plain.proxies, plain.auth, plain.trust_env = {"http": witness.address}, ("me", "pw"), False
         plain.hooks["response"].append(hook)
+    elif adapter == "aiohttp":
+
+        async def middleware(request, handler):
+            request.headers["authorization"] = "me"
+            statuses.append((response := await handler(request)).status)
+            return response
+
+        plain = aiohttp.ClientSession(proxy=witness.address, middlewares=[middleware])
     else:
         hooks = {"response": [async_hook if "async" in adapter else hook]}
         plain = plain_http_client(adapter, proxy=witness.address, auth=("me", "pw"), event_hooks=hooks)
@@ -289,6 +330,7 @@ async def test_the_most_specific_pattern_wins(connect, witness):
 
 
 async def test_misuse_is_a_config_error(adapter, connect):
+    plain = plain_http_client(adapter)
     with pytest.raises(hedgerow.ConfigError, match="already intercepted"):
         hedgerow_http.intercept_client(connect().client)
     for replicas in (
@@ -300,7 +342,8 @@ async def test_misuse_is_a_config_error(adapter, connect):
         ["http://a", "https://b"],
     ):
         with pytest.raises(hedgerow.ConfigError, match="replicas"):
-            hedgerow_http.intercept_client(plain_http_client(adapter), replicas=replicas)
+            hedgerow_http.intercept_client(plain, replicas=replicas)
+    assert (await connect(client=plain).read()).answer == "ok"
     with pytest.raises(hedgerow.ConfigError, match=r"requests\.Session"):
         hedgerow_http.intercept_client(object())
 
@@ -352,6 +395,7 @@ async def test_a_replicas_redirect_to_itself_keeps_the_credentials(
 async def test_a_temporary_file_is_sent_again(adapter, connect, witness):
     witness.script(DOWN)
     with tempfile.NamedTemporaryFile() as file:
+        file = file.file if adapter == "aiohttp" else file  # it takes only real file objects
         file.write(b"contents")
         file.seek(0)
         body = {"files": {"file": file}} if "async" in adapter else {"body": file}
@@ -361,13 +405,13 @@ async def test_a_temporary_file_is_sent_again(adapter, connect, witness):
 @pytest.mark.parametrize("adapter", ["requests"])
 async def test_a_dropped_response_closes_its_socket_long_before_the_deadline(connect, witness, spans):
     witness.script(Step(messages=100, gap=0.1))
-    await open_stream(connect(Policy(timeout=600)))
+    await connect(Policy(timeout=600)).open()
     await eventually(lambda: witness.arrivals[0].cancelled and spans.all_ended())
 
 
 async def test_a_hedge_that_lost_while_it_waited_for_the_pool_is_not_sent(adapter, connect, witness):
     witness.script(Step(delay=0.3))
-    client = connect(Policy(timeout=5, hedge=Hedge(delay=0.02)), client=one_connection(adapter))
+    client = connect(Policy(timeout=5, hedge=Hedge(delay=0.02)), client=pooled_http_client(adapter, 1))
     assert (await client.read()).answer == "ok"
     await asyncio.sleep(0.2)
     assert witness.count == 1 and (await client.put()).answer == "ok"

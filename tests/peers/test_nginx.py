@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from hedgerow import Policy
+from hedgerow import Policy, RateLimit
 from tests.support import Stopwatch, adapters, free_port, program, wait_for_port
 
 CONFIGURATION = """
@@ -55,7 +55,7 @@ def statuses(spans):
 
 @pytest.mark.parametrize("adapter", adapters.HTTP)
 async def test_a_bare_429_is_waited_out_and_the_write_runs_once(limited, witness, spans):
-    client = await limited("1r/s")
+    client = await limited("1r/s", policy=Policy(rate_limit=RateLimit()))
     assert (await client.write("order")).text == "order"
     assert statuses(spans) == [200, 429, 200]
     assert [arrival.body for arrival in witness.arrivals[1:]] == [["order"]]

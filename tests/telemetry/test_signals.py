@@ -148,7 +148,7 @@ async def test_no_secret_reaches_a_span_metric_or_log(adapter, connect, witness,
     caplog.set_level(logging.DEBUG, "hedgerow")
     witness.script(then=DOWN)
     options = {} if adapter in adapters.GRPC else {"path": "/read?token=secret&secret"}
-    to = [witness.address.replace("//", "//me:secret@")]
+    to = [witness.address.replace("//", "//" if adapter == "aiohttp" else "//me:secret@")]  # it refuses both
     headers = {"authorization": "secret", "idempotency-key": "secret"}
     await connect(to=to, meter_provider=meters.provider).read("secret", headers=headers, **options)
     logged = [record.message for record in caplog.records if record.name == "hedgerow"]

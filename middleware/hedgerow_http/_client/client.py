@@ -1,70 +1,124 @@
-"""What the HTTP client adapters share: origins, replicas and each request's route."""
+"""One intercepted client: which dependency each of its requests is for."""
 
 import functools
-import urllib.parse
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hedgerow import ConfigError
-from hedgerow.adapter import Client, Operation, Replicas
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from hedgerow import ConfigError, Policy
+from hedgerow.adapter import (
+    DEFAULT_TIMEOUT,
+    Client,
+    Description,
+    Dns,
+    Operation,
+    Policies,
+    Replicas,
+    Resolver,
+)
+from hedgerow_http._client.origins import (
+    DEFAULT_PORTS,
+    KEPT_ORIGINS,
+    Endpoint,
+    ListedReplicas,
+    Origin,
+    ResolvedReplicas,
+)
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 
-_DEFAULT_PORTS = {"http": 80, "https": 443}
-_KEPT_ORIGINS = 1024
+_REQUEST_LINE = re.compile(r"([A-Z]+) +((?:https?://[^/\s]|/)\S*)")
 
 
-class Origin(NamedTuple):
-    scheme: str
-    host: str
-    port: int
+class Settings(NamedTuple):
+    """The arguments of `intercept_client`."""
 
-    @staticmethod
-    @functools.lru_cache(_KEPT_ORIGINS)
-    def of(scheme: str, host: str | None, port: int | None) -> "Origin":
-        return Origin(scheme, host or "", port or _DEFAULT_PORTS.get(scheme, 0))
-
-    @property
-    def netloc(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.port == _DEFAULT_PORTS.get(self.scheme) else f"{host}:{self.port}"
-
-    def __str__(self) -> str:
-        return f"{self.scheme}://{self.netloc}"
-
-
-def _replica(text: object, position: int) -> Origin:
-    # The value is not echoed: it may hold a password.
-    problem = (
-        f"replicas[{position}] must be an origin such as 'https://a.internal:8443', with no path or user"
-    )
-    try:
-        parts = urllib.parse.urlsplit(str(text))
-        origin = Origin.of(parts.scheme, parts.hostname, parts.port)
-    except ValueError:
-        raise ConfigError(problem) from None
-    extra = parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc
-    if extra or parts.scheme not in _DEFAULT_PORTS or not origin.host:
-        raise ConfigError(problem)
-    return origin
+    policy: Policies
+    replicas: Sequence[str] | Resolver | None
+    target: str | None
+    call_spans: bool
+    tracer_provider: TracerProvider | None
+    meter_provider: MeterProvider | None
 
 
 class HttpClient:
-    def __init__(self, client: Client, replicas: Sequence[str] | None, base: Origin | None) -> None:
-        if replicas is not None and (not isinstance(replicas, list | tuple) or not replicas):
-            raise ConfigError("replicas must be a list of one or more origins")
-        self.client = client
-        origins = [_replica(text, position) for position, text in enumerate(replicas or ())]
-        self.origins = {str(origin): origin for origin in origins}
-        # The origins whose requests are spread.
-        spread = [base] if base and origins else origins
-        if len({origin.scheme for origin in (*spread, *origins)}) > 1:
-            raise ConfigError("replicas must all have the same scheme, and that of the client's base_url")
-        operation = functools.partial(_operation, spread, Replicas(list(self.origins)) if origins else None)
-        self.operation = functools.lru_cache(_KEPT_ORIGINS)(operation)
+    """`base_url` goes before a bare path. `has_limits`: the library has default timeouts of its own."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        blocking: bool,
+        has_limits: bool,
+        base_url: str | None = None,
+        is_closed: Callable[[], bool] = bool,
+    ) -> None:
+        self.core = Client(
+            settings.policy,
+            blocking=blocking,
+            target=settings.target,
+            call_spans=settings.call_spans,
+            tracer_provider=settings.tracer_provider,
+            meter_provider=settings.meter_provider,
+        )
+        self._has_limits = has_limits
+        base = Endpoint.of("GET", base_url).origin if base_url else None
+        source = settings.replicas
+        replicas: Replicas | None = None
+        # The origins whose requests are spread over the replicas.
+        spread: list[Origin] = []
+        if callable(source):
+            spread = [base] if base else _service_origins(source, settings.target)
+            replicas = ResolvedReplicas(source, is_closed)
+        elif source is not None:
+            replicas = ListedReplicas(source)
+            listed = [Endpoint.of("GET", address).origin for address in replicas.addresses]
+            spread = [base] if base else listed
+            if len({origin.scheme for origin in (*spread, *listed)}) > 1:
+                raise ConfigError("replicas must all have the same scheme, and that of the client's base_url")
+        # Whether TLS and `Host` use the name in the request's URL, whichever replica it goes to.
+        self.keeps_name = callable(source)
+        self._base_url = base_url or (str(spread[0]) if spread else None)
+        self.operation = functools.lru_cache(KEPT_ORIGINS)(functools.partial(_operation, spread, replicas))
+
+    def policy_for(self, endpoint: Endpoint) -> Policy:
+        return self.core.policy_for(self.operation(endpoint.method, endpoint.origin), endpoint.path)
+
+    def describe(self, text: str) -> tuple[Client, Description]:
+        """For `hedgerow.explain`."""
+        if not (isinstance(text, str) and (line := _REQUEST_LINE.fullmatch(text.strip()))):
+            raise ConfigError("an HTTP call is named as 'GET /items/7' or 'GET https://catalog/items/7'")
+        method, url = line.groups()
+        if url.startswith("/"):
+            if self._base_url is None:
+                raise ConfigError("this client has no base_url, so give the call's whole URL")
+            url = self._base_url.rstrip("/") + url
+        try:
+            endpoint = Endpoint.of(method, url)
+        except ValueError:
+            raise ConfigError("the call's URL has a host or port that cannot be used") from None
+        default = None if self._has_limits else DEFAULT_TIMEOUT
+        return self.core, Description(self.operation(method, endpoint.origin), endpoint.path, None, default)
+
+
+def _service_origins(resolver: Resolver, target: str | None) -> list[Origin]:
+    if (origin := Origin.parse(target or "")) and origin.scheme:
+        return [origin]
+    if not isinstance(resolver, Dns):
+        raise ConfigError(
+            "replicas is a function, so the service needs a name: give the client a base_url, "
+            "or give its origin as target, like target='https://catalog.internal'"
+        )
+    name = resolver.name.lower()
+    return [Origin.of(scheme, name, port) for port in (resolver.port, None) for scheme in DEFAULT_PORTS]
 
 
 def _operation(spread: Sequence[Origin], replicas: Replicas | None, method: str, origin: Origin) -> Operation:
-    target, declared = spread[0] if origin in spread else origin, DECLARED_SAFETY.get(method, "write")
-    return Operation(
-        method, str(target), "http", declared, replicas if origin in spread else None, label=span_name(method)
-    )
+    if origin in spread:
+        origin = next(each for each in spread if each.scheme == origin.scheme)
+    else:
+        replicas = None
+    declared = DECLARED_SAFETY.get(method, "write")
+    return Operation(method, str(origin), "http", declared, replicas, label=span_name(method))

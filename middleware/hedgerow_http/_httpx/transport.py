@@ -1,184 +1,194 @@
 """The adapter for httpx and httpx2, blocking and async. `library` is whichever module the client is from."""
 
+import contextlib
 import datetime
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+import ssl
+from collections.abc import Awaitable, Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from hedgerow import CircuitOpen, DeadlineExceeded
-from hedgerow.adapter import (
-    AsyncSender,
-    Attempt,
-    BlockingSender,
-    Call,
-    Client,
-    Failure,
-    Outcome,
-    OwnError,
-    Reply,
-    blend,
-    run,
-    run_async,
-    wire,
-)
-from hedgerow_http._client.call import Exchange, HttpSender, current_exchange, shrunk
-from hedgerow_http._client.client import HttpClient, Origin
+from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded, Policy
+from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend, wire
+from hedgerow_http._client.client import HttpClient, Settings
+from hedgerow_http._client.exchange import Exchange
+from hedgerow_http._client.origins import Endpoint, Origin
+from hedgerow_http._client.patching import mixed, wrap
+from hedgerow_http._client.progress import current_progress, shrunk
+from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond, respond_async
+from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
-from hedgerow_http._httpx.internals import reclaim
-from hedgerow_http._httpx.streams import (
-    AsyncBody,
-    BlockingBody,
-    bind,
-    bind_new_sockets,
-    io_deadline,
-    stream_class,
-)
+from hedgerow_http._httpx.bodies import AsyncBody, BlockingBody, Body
+from hedgerow_http._httpx.internals import client as internals
+from hedgerow_http._httpx.internals import http2, pool
 
-# A connect limit ends this much before the attempt, so that the library can say that nothing was sent.
-_CONNECT_LEAD = 0.005
+if TYPE_CHECKING:
+    from httpx import URL, AsyncClient, Client, Request, Response
 
+_Result = TypeVar("_Result")
 
-def _origin(url: Any) -> Origin:
-    return Origin.of(url.scheme, url.raw_host.decode("ascii"), url.port)
+_TIMEOUTS = {"queued": "PoolTimeout", "connecting": "ConnectTimeout"}
+# httpcore lets some errors of these through as they are.
+_BELOW_HTTPCORE = ("h2", "anyio")
 
 
-def _path(url: Any) -> str:
-    return str(url.raw_path.decode("ascii"))
+def _endpoint(request: "Request") -> tuple[Endpoint, str]:
+    url = request.url
+    path, _, query = url.raw_path.decode("ascii").partition("?")
+    return Endpoint(
+        request.method, Origin.of(url.scheme, url.raw_host.decode("ascii"), url.port), path
+    ), query
 
 
-def _with_headers(headers: Any, ours: dict[str, str]) -> Any:
-    pairs = [
-        (name, value)
-        for name, value in headers.raw
-        if (key := name.decode("latin-1").lower()) not in ours and key not in wire.OF_ONE_ATTEMPT
-    ]
-    return type(headers)([*pairs, *((name.encode(), value.encode()) for name, value in ours.items())])
+def _as_it_is(awaitable: Awaitable[_Result]) -> Awaitable[_Result]:
+    return awaitable
 
 
-def _files(stream: Any) -> list[Any]:
-    """What a streamed body reads from: the files of a multipart form, or the one file or iterator."""
-    if not hasattr(stream, "fields"):
-        return [getattr(stream, "_stream", stream)]
-    files = (getattr(field, "file", b"") for field in stream.fields)
-    return [file for file in files if not isinstance(file, bytes | str)]
+class _Intercepted:
+    """What the requests of one client share."""
 
+    def __init__(self, library: ModuleType, client: HttpClient) -> None:
+        self.library, self.client = library, client
+        self._latest: tuple[object, bool, bool] = (None, False, False)
 
-class _Limits(dict[str, float | None]):
-    """The `timeout` extension. httpcore gets each limit as its phase starts, so they cannot add up."""
-
-    attempt: Attempt
-    names: tuple[str, ...] = ()
-
-    def get(self, name: str, default: Any = None) -> Any:
-        own = dict.get(self, name, default)
-        if name not in self.names:
-            return own
-        left = self.attempt.time_left()
-        return shrunk(
-            own,
-            left - min(_CONNECT_LEAD, left / 10) if name in ("pool", "connect") and left < math.inf else left,
-        )
-
-    __getitem__ = get
+    def watch(self, transport: object) -> tuple[bool, bool]:
+        """Whether httpcore's pools are behind it, and whether they may speak HTTP/2."""
+        if (latest := self._latest)[0] is not transport:
+            multiplexed = []
+            for each in pool.pools_behind(transport):
+                with contextlib.suppress(ConfigError):  # it was mounted after the client was checked
+                    pool.probe(each)
+                    multiplexed.append(pool.watch(each))
+            latest = self._latest = (transport, bool(multiplexed), any(multiplexed))
+        return latest[1:]
 
 
 class _Sender(HttpSender):
-    # The library's limits that must end with the attempt.
-    shrunk_limits: tuple[str, ...] = ("pool", "connect")
-
-    def __init__(self, transport: "_Transport", request: Any) -> None:
-        self._transport, self._library, self._request = transport, transport.library, request
-        self._own_limits = request.extensions.get("timeout") or {}
-        super().__init__(
-            transport.client, request.method, _origin(request.url), _path(request.url), request.headers
-        )
+    def __init__(self, shared: _Intercepted, choose: Callable[["URL"], Any], request: "Request") -> None:
+        self._shared, self._library, self._choose, self._request = shared, shared.library, choose, request
+        super().__init__(shared.client, request, *_endpoint(request), request.headers)
 
     def described(self) -> Call[Self]:
         stream = self._request.stream
-        files = [] if isinstance(stream, self._library.ByteStream) else _files(stream)
+        files = [] if isinstance(stream, self._library.ByteStream) else internals.files(stream)
         self._rewind = rewinder(files) if files else None
-        # httpx has limits of its own unless its user has said None, so the default one never applies.
-        return self.call(
-            "memory" if not files else "rewindable" if self._rewind else "once",
-            self._own_limits.get("read"),
-            by_default=False,
-        )
+        self._limits: dict[str, float | None] = self._request.extensions.get("timeout") or {}
+        body: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
+        if internals.default_limit(self._library) is self._limits.get("read"):
+            self._replace_default_limits(self.client.policy_for(self.endpoint))
+        # httpx has limits of its own unless its user has said None, so Hedgerow's default never applies.
+        return self.new_call(body, self._limits.get("read"))
 
-    def prepare(self, attempt: Attempt) -> Any:
-        original = self._request
+    def _replace_default_limits(self, policy: Policy) -> None:
+        """The limit on connecting stays, since it is what moves a call on from a dead address."""
+        limit = None
+        if policy.timeout is None:
+            if not isinstance(policy.attempt_timeout, int | float):
+                return
+            # Nothing else would end a body that stalls.
+            limit = shrunk(None, policy.attempt_timeout + (self._limits["read"] or 0))
+        self._limits = {**self._limits, "read": limit, "write": limit, "pool": limit}
+
+    def prepare(self, progress: pool.PoolProgress) -> tuple[Any, "Request"]:
+        """Give the transport, and the attempt's own copy of the request."""
+        original, ours = self._request, self.begin(progress)
         # `copy.copy` would drop the stream.
         request = object.__new__(type(original))
         vars(request).update(vars(original))
-        if attempt.number > 1 and self._rewind is not None:
+        if progress.attempt.number > 1 and self._rewind is not None:
             self._rewind()
-            if hasattr(file := getattr(original.stream, "_stream", None), "seek"):
-                request.stream = type(original.stream)(file)  # httpx2 lets a stream be read once only
-        request.headers = _with_headers(original.headers, self.own_headers(attempt))
-        request.extensions = dict(original.extensions)
-        if attempt.time_left() < math.inf:
-            request.extensions["timeout"] = limits = _Limits(self._own_limits)
-            limits.attempt, limits.names = attempt, self.shrunk_limits
-        replica = self.replica_of(attempt.replica)
-        if replica != self.origin:
+            request.stream = internals.reopened(original.stream)
+        pairs = [
+            (name, value)
+            for name, value in original.headers.raw
+            if (key := name.decode("latin-1").lower()) not in ours and key not in wire.OF_ONE_ATTEMPT
+        ]
+        pairs += [(name.encode(), value.encode()) for name, value in ours.items()]
+        request.headers = type(original.headers)(pairs)
+        request.extensions = {**original.extensions, "timeout": self._limits}
+        origin, replica = self.endpoint.origin, self.replica_of(progress.attempt.replica)
+        if replica != origin:
             request.url = original.url.copy_with(host=replica.host, port=replica.port)
-            if request.headers.get("host") == self.origin.netloc:
+            if self.client.keeps_name:
+                request.extensions.setdefault("sni_hostname", origin.host)
+                return self._choose(original.url), request
+            if request.headers.get("host") == origin.netloc:
                 request.headers["host"] = replica.netloc
-        return request
+        return self._choose(request.url), request
 
-    def received(self, attempt: Attempt, request: Any, response: Any, body: type, stream: type) -> Reply:
-        if isinstance(limits := request.extensions.get("timeout"), _Limits):
-            limits.names = ()  # the body has a deadline of its own, which may yet lapse
-            del limits.attempt
-        if not response.is_closed:  # else the transport has read it all
-            response.stream = stream_class(body, stream)(self, attempt, response)
-        return Reply(
-            self.outcome(attempt, response.status_code, response.headers), response, not response.is_closed
-        )
+    def reply(self, attempt: Attempt, response: "Response", body: Body | None) -> Reply:
+        outcome = self.outcome(attempt, response, response.status_code)
+        if body is None:  # the transport has read it all
+            return Reply(outcome, response)
+        if body.whole:
+            response.stream = self._library.ByteStream(b"".join(body.ahead))
+            return Reply(outcome, response)
+        attempt.responded()
+        body.unfinished, response.stream = attempt, body  # type: ignore[assignment]
+        return Reply(outcome, response, streaming=True)
 
-    def classify(self, attempt: Attempt, error: Exception) -> Failure:
+    def error_kind(self, error: Exception) -> tuple[ErrorKind, bool]:
         library = self._library
-        if type(error) is DeadlineExceeded and attempt.time_left() <= 0:  # from a bound socket
-            return self.timed_out(attempt, "no response came in time")
-        unsent = isinstance(error, library.ConnectError | library.ConnectTimeout | library.PoolTimeout)
+        never = library.ConnectError | library.ConnectTimeout | library.PoolTimeout | library.ProxyError
         if isinstance(error, library.TimeoutException):
-            if attempt.nearly_expired():
-                message = "no connection was made in time" if unsent else "no response came in time"
-                cause, error = error, blend(type(error), DeadlineExceeded)(message, request=self._request)
-                error.__cause__ = cause
-            return Failure(Outcome("timeout", unsent=unsent), error)
-        if isinstance(error, library.NetworkError | library.RemoteProtocolError | library.ProxyError):
-            return Failure(Outcome("lost", unsent=unsent or isinstance(error, library.ProxyError)), error)
-        return Failure(Outcome("local"), error)
+            return "timeout", isinstance(error, never)
+        lost = library.NetworkError | library.RemoteProtocolError | library.ProxyError | ssl.SSLError
+        if isinstance(error, lost) or type(error).__module__.partition(".")[0] in _BELOW_HTTPCORE:
+            return "lost", isinstance(error, never)
+        # What h2 raises on a connection that the server has ended is blamed on the request.
+        ended = isinstance(error, library.LocalProtocolError) and "ConnectionState.CLOSED" in str(error)
+        return "lost" if ended else "local", False
 
-    def own_error(self, kind: OwnError, message: str) -> Exception:
-        theirs = self._library.ConnectError if kind is CircuitOpen else self._library.ReadTimeout
-        error: Exception = blend(theirs, kind)(message, request=self._request)
+    def timeout_error(self, stage: str, message: str) -> Exception:
+        theirs = getattr(self._library, _TIMEOUTS.get(stage, "ReadTimeout"))
+        error: Exception = blend(theirs, DeadlineExceeded)(message, request=self._request)
         return error
 
-    def status_error(self, answer: Any) -> Exception:
+    def refusal_error(self, message: str) -> Exception:
+        error: Exception = blend(self._library.ConnectError, CircuitOpen)(message, request=self._request)
+        return error
+
+    def status_error(self, answer: "Response") -> Exception:
         answer.request = self._request
+        if isinstance(answer.stream, self._library.ByteStream):
+            with contextlib.suppress(self._library.DecodingError, self._library.StreamError):
+                answer.read()
         message = f"the server answered {answer.status_code}"
         error: Exception = self._library.HTTPStatusError(message, request=self._request, response=answer)
         return error
 
 
 class _BlockingSender(_Sender, BlockingSender):
-    shrunk_limits = ("pool", "connect", "read", "write")
-
     def send(self, attempt: Attempt) -> Reply:
-        request = self.prepare(attempt)
-        if attempt.time_left() < math.inf:
-            bind_new_sockets(request.extensions, attempt)
-        token = io_deadline.set(attempt.time_left)
+        progress, body = pool.PoolProgress(attempt), None
+        transport, request = self.prepare(progress)
+        if self._shared.watch(transport)[0]:
+            progress.deadline = SocketDeadline(attempt.time_left)
+            attempt.on_cancel(progress.deadline.expire)
+        else:  # its own limits are all that can end it
+            left = attempt.time_left()
+            request.extensions["timeout"] = {name: shrunk(own, left) for name, own in self._limits.items()}
+        token = current_progress.set(progress)
         try:
-            response = self._transport.find(request.url).handle_request(request)
+            response = transport.handle_request(request)
+            if not response.is_closed:
+                kind = mixed(BlockingBody, self._library.SyncByteStream)
+                body = kind(self, progress, response.stream, response.status_code)
+                body.read_ahead()
+            if progress.deadline is not None and progress.deadline.expired:
+                raise DeadlineExceeded  # what was cut short can look whole
+        except BaseException as error:
+            if body is not None:
+                body.close()
+            pool.repair(progress, error)
+            raise
         finally:
-            io_deadline.reset(token)
-        bind(response.extensions.get("network_stream"))
-        return self.received(attempt, request, response, BlockingBody, self._library.SyncByteStream)
+            current_progress.reset(token)
+            if body is None and progress.deadline is not None:
+                progress.deadline.cancel()
+        return self.reply(attempt, response, body)
 
-    def discard(self, answer: Any) -> None:
+    def discard(self, answer: "Response") -> None:
         answer.close()
 
 
@@ -186,67 +196,88 @@ class _AsyncSender(_Sender, AsyncSender):
     """It is cancelled when it expires. A read timeout would break an HTTP/2 connection for all its users."""
 
     async def send(self, attempt: Attempt) -> Reply:
-        request = self.prepare(attempt)
-        transport = self._transport.find(request.url)
-        repair_pool = functools.partial(reclaim, transport, request.extensions)
-        try:
-            response = await transport.handle_async_request(request)
-        except BaseException:
-            await repair_pool()
-            raise
-        reply = self.received(attempt, request, response, AsyncBody, self._library.AsyncByteStream)
-        if reply.streaming:
-            response.stream.repair_pool = repair_pool
-        return reply
+        progress, body = pool.PoolProgress(attempt), None
+        transport, request = self.prepare(progress)
+        guard = http2.cancelled_only_in_waits if self._shared.watch(transport)[1] else _as_it_is
 
-    async def discard(self, answer: Any) -> None:
+        async def exchange() -> "Response":
+            nonlocal body
+            response: Response = await transport.handle_async_request(request)
+            if not response.is_closed:
+                kind = mixed(AsyncBody, self._library.AsyncByteStream)
+                body = kind(self, progress, response.stream, response.status_code)
+                body.guard = guard
+                await body.read_ahead()
+            return response
+
+        token = current_progress.set(progress)
+        try:
+            response = await guard(exchange())
+        except BaseException as error:
+            if body is not None:
+                await body.aclose()
+            await pool.repair_async(progress, error)
+            raise
+        finally:
+            current_progress.reset(token)
+        return self.reply(attempt, response, body)
+
+    async def discard(self, answer: "Response") -> None:
         await answer.aclose()
 
 
 class _Transport:
-    """Stands before all of a client's transports. `find` is the client's own choice among them."""
+    """Stands before all of a client's transports. `choose` is the client's own choice among them."""
 
-    def __init__(self, library: Any, client: HttpClient, find: Callable[[Any], Any]) -> None:
-        self.library = library
-        self.client = client
-        self.find = find
+    def __init__(self, shared: _Intercepted, choose: Callable[["URL"], Any]) -> None:
+        self._shared, self._choose = shared, choose
 
-    def handle_request(self, request: Any) -> Any:
-        return self._checked(run(_BlockingSender(self, request).described()))
+    def handle_request(self, request: "Request") -> "Response":
+        return self._checked(respond(_BlockingSender(self._shared, self._choose, request).described()))
 
-    async def handle_async_request(self, request: Any) -> Any:
-        return self._checked(await run_async(_AsyncSender(self, request).described()))
+    async def handle_async_request(self, request: "Request") -> "Response":
+        call = _AsyncSender(self._shared, self._choose, request).described()
+        return self._checked(await respond_async(call))
 
-    def _checked(self, response: Any) -> Any:
-        if not isinstance(response, self.library.Response):
-            raise TypeError(
-                f"Policy.fallback must return a {self.library.__name__}.Response, not {response!r}"
-            )
+    def _checked(self, answer: Any) -> "Response":
+        library = self._shared.library
+        if not isinstance(answer, library.Response):
+            raise TypeError(f"Policy.fallback must return a {library.__name__}.Response, not {answer!r}")
+        response: Response = answer
         if response.is_closed:  # such as a fallback's, which httpx would never time
             response.elapsed = datetime.timedelta()
         return response
 
 
-def intercept(library: Any, client: Any, core: Client, replicas: Sequence[str] | None) -> None:
+def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Settings) -> HttpClient:
+    for transport in internals.transports(library, client):
+        for each in pool.pools_behind(transport):
+            pool.probe(each)
     blocking = isinstance(client, library.Client)
-    base = _origin(client.base_url) if client.base_url.host else None
-    ours = HttpClient(core, replicas, base)
-    transport, send = _Transport(library, ours, client._transport_for_url), client.send
+    base_url = str(client.base_url.copy_with(host=client.base_url.raw_host.decode("ascii")))
+    ours = HttpClient(
+        settings,
+        blocking=blocking,
+        has_limits=True,
+        base_url=base_url if client.base_url.host else None,
+        is_closed=lambda: client.is_closed,
+    )
 
-    def send_blocking(request: Any, **kwargs: Any) -> Any:
-        token = current_exchange.set(Exchange(ours, request.method, _origin(request.url), _path(request.url)))
-        try:
-            return send(request, **kwargs)
-        finally:
-            current_exchange.reset(token)
+    def exchange(request: "Request", options: dict[str, object]) -> Exchange:
+        return Exchange(ours, _endpoint(request)[0], request, streamed=bool(options.get("stream")))
 
-    async def send_async(request: Any, **kwargs: Any) -> Any:
-        token = current_exchange.set(Exchange(ours, request.method, _origin(request.url), _path(request.url)))
-        try:
-            return await send(request, **kwargs)
-        finally:
-            current_exchange.reset(token)
+    def send_blocking(
+        _: object, send: Callable[..., object], request: "Request", **options: object
+    ) -> object:
+        with exchange(request, options):
+            return send(request, **options)
 
-    # Replacing the choice of transport, and no transport, keeps every mount, proxy and pool as it is.
-    client._transport_for_url = lambda url: transport
-    client.send = send_blocking if blocking else send_async
+    async def send_async(
+        _: object, send: Callable[..., Awaitable[object]], request: "Request", **options: object
+    ) -> object:
+        with exchange(request, options):
+            return await send(request, **options)
+
+    internals.stand_before_transports(client, functools.partial(_Transport, _Intercepted(library, ours)))
+    wrap(client, "send", send_blocking if blocking else send_async)
+    return ours

@@ -1,182 +1,151 @@
-"""Holds urllib3 to a deadline. Its own limits are per read, so a peer that trickles could outlast any."""
+"""Every use of the private parts of requests 2.32 and later, and urllib3 2.x.
 
-import contextvars
-import functools
-import math
+urllib3 does not say when a request waits for its pool, or which socket it got. Its limits are for each
+read and each address, so a peer that trickles, or a name with several dead addresses, outlasts any.
+"""
+
+import io
 import socket
-import threading
-import weakref
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from typing import Any
 
-from hedgerow import DeadlineExceeded
-from hedgerow.adapter import Attempt, Timer, call_later, from_finalizer
-from hedgerow_http._client.call import Body, HttpSender, shrunk
+import requests
+import urllib3
 
-# A connection that is still being made has no socket to shut yet.
-_SEVER_AGAIN = 0.02
+from hedgerow_http._client.patching import require, wrap
+from hedgerow_http._client.progress import GIVE_WAY_SECONDS, Progress, current_progress, shrunk
+from hedgerow_http._client.sockets import SocketDeadline, connect_within
 
-_current: contextvars.ContextVar["Tether | None"] = contextvars.ContextVar("hedgerow.tether", default=None)
-
-
-class Tether:
-    """Shuts a connection down once `time_left()` runs out, unless it has been let go."""
-
-    def __init__(self, time_left: Callable[[], float], shutdown: Callable[[], None] | None = None) -> None:
-        self.time_left = time_left
-        self.shutdown = shutdown
-        self.cut = False
-        self._lock = threading.Lock()
-        self._held = True
-        self._timer: Timer | None = None
-        self._check()
-
-    def _check(self) -> None:
-        seconds = self.time_left()
-        if seconds <= 0:
-            self.sever()
-        elif seconds < math.inf and self._held:
-            self._timer = call_later(seconds, self._check)
-
-    def sever(self) -> None:
-        with self._lock:
-            if not self._held:
-                return
-            self.cut = True
-            try:
-                if self.shutdown is None:
-                    raise OSError
-                self.shutdown()
-            except (OSError, RuntimeError, ValueError, ReferenceError):
-                self._timer = call_later(_SEVER_AGAIN, self.sever)
-
-    def let_go(self) -> None:
-        with self._lock:
-            self._held, self.shutdown = False, None
-            if self._timer is not None:
-                self._timer.cancel()
-
-    def __enter__(self) -> None:
-        self._token = _current.set(self)
-
-    def __exit__(self, *exc_info: object) -> None:
-        _current.reset(self._token)
-        self.let_go()
+_DEADLINE = "hedgerow_deadline"
 
 
-def _shut(connection: Any) -> None:
-    raw = getattr(connection.sock, "socket", connection.sock)  # TLS inside a proxy's TLS
-    if not isinstance(raw, socket.socket):
-        raise OSError
-    # Not the TLS socket's own method, after which a write under way would go out in the clear.
-    socket.socket.shutdown(raw, socket.SHUT_RDWR)
+class PoolProgress(Progress):
+    deadline: SocketDeadline
+    server_name: str | None = None  # for TLS, where the URL has a replica's address
+    pool: Any = None
+
+    def fail(self, error: BaseException) -> bool:
+        if (stale := super().fail(error)) and (idle := self.pool.pool) is not None:
+            with idle.mutex:
+                for connection in filter(None, idle.queue):
+                    connection.close()
+        return stale
 
 
-def _tethered_connection(get: Callable[..., Any], timeout: float | None = None) -> Any:
-    tether = _current.get()
-    if tether is None:
-        return get(timeout=timeout)
-    connection = get(timeout=shrunk(timeout, tether.time_left()))  # a blocking pool would wait forever
-    if tether.cut:  # it lost while it waited
-        connection.close()
-        raise DeadlineExceeded
-    tether.shutdown = functools.partial(_shut, connection)
-    return connection
+def probe() -> None:
+    adapter, pool = requests.adapters.HTTPAdapter, urllib3.HTTPConnectionPool
+    require("requests", "2.32.3 or a later 2.x", adapter, "build_connection_pool_key_attributes")
+    require("urllib3", "2.3 or a later 2.x", pool, "_get_conn", "_put_conn")
+    require("urllib3", "2.3 or a later 2.x", urllib3.HTTPResponse, "read1", "shutdown")
 
 
-def _watched_pool(find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def watch(adapter: object) -> bool:
+    """Have the adapter's pools report to the current attempt. False if it has none."""
+    if watchable := isinstance(adapter, requests.adapters.HTTPAdapter):
+        wrap(adapter, "get_connection_with_tls_context", _find_pool, weak=True)
+        wrap(adapter, "build_connection_pool_key_attributes", _pool_key, weak=True)
+    return watchable
+
+
+def _progress() -> PoolProgress | None:
+    progress = current_progress.get()
+    return progress if isinstance(progress, PoolProgress) else None
+
+
+def _pool_key(adapter: object, build: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    host, settings = build(*args, **kwargs)
+    if (progress := _progress()) and progress.server_name and host["scheme"] == "https":
+        settings = {"server_hostname": progress.server_name, **settings}
+    return host, settings
+
+
+def _find_pool(adapter: object, find: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     pool = find(*args, **kwargs)
-    if "_get_conn" not in vars(pool):
-        pool._get_conn = functools.partial(_tethered_connection, pool._get_conn)
+    if isinstance(pool, urllib3.HTTPConnectionPool):
+        wrap(pool, "_put_conn", _put_connection, weak=True)
+        wrap(pool, "_get_conn", _get_connection, weak=True)
     return pool
 
 
-def watch_pools(adapter: Any) -> bool:
-    """Have the adapter's pools hand each connection to the current tether. False if it has no pools."""
-    find = getattr(adapter, "get_connection_with_tls_context", None)
-    if find is not None and getattr(find, "func", None) is not _watched_pool:
-        adapter.get_connection_with_tls_context = functools.partial(_watched_pool, find)
-    return find is not None
-
-
-class WatchedBody(Body):
-    """Nothing here holds the response, so one that is dropped closes its socket as it always did."""
-
-    def __init__(self, sender: HttpSender, attempt: Attempt, raw: Any) -> None:
-        self._sender = sender
-        self.attempt = self._attempt = attempt
-        self._reading = False
-        weak = weakref.proxy(raw)
-        self._tether = Tether(attempt.time_left, lambda: weak.shutdown())
-        raw.__class__ = _watched(raw.__class__)
-        raw.hedgerow_body = self
-
-    def read(self, raw: Any, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._reading:
-            return read(*args, **kwargs)
-        self._reading = True
+def _get_connection(pool: object, get: Callable[..., Any], timeout: float | None = None) -> Any:
+    if (progress := _progress()) is None:
+        return get(timeout=timeout)
+    progress.pool, connection = pool, None
+    progress.queued()
+    while connection is None:
+        limit = shrunk(timeout, progress.time_left())
         try:
-            data = read(*args, **kwargs)
-            if self._tether.cut:  # a body with no stated length seems to end where it is cut
-                raise DeadlineExceeded
-        except BaseException as error:
-            timeout = self._sender.body_failed(
-                self._attempt, DeadlineExceeded() if self._tether.cut else error
-            )
-            raw.close()
-            raw.release_conn()
-            self.finish()
-            if timeout is not None:
-                raise timeout from error
-            raise
-        finally:
-            self._reading = False
-        if raw.isclosed():
-            self.finish()
-        return data
-
-    def end(self, end: Callable[[], None]) -> None:
-        self._tether.let_go()
-        end()
-        if not self._reading:
-            self.finish()
-
-    def finish(self) -> None:
-        self._tether.let_go()
-        self.settle()
-
-    def __del__(self) -> None:
-        if self.attempt is not None:
-            from_finalizer(self._tether.let_go)
-        super().__del__()
+            connection = get(timeout=limit)
+        except urllib3.exceptions.EmptyPoolError:
+            if limit == timeout or progress.time_left() <= 0:
+                raise
+    progress.dequeued()
+    if progress.overtaken:
+        time.sleep(GIVE_WAY_SECONDS)
+    if hasattr(type(connection), "_new_conn"):
+        vars(connection)[_DEADLINE] = progress.deadline
+        wrap(connection, "_new_conn", _connect, weak=True)
+        wrap(connection, "request", _request, weak=True)
+    else:  # a recording tool's stand-in, which will not say when it sends
+        progress.sending(())
+    return connection
 
 
-@functools.cache
-def _watched(base: Any) -> type:
-    """A urllib3 response class whose ways of reading and ending go through its `WatchedBody`."""
+def _put_connection(pool: object, put: Callable[[object], None], conn: object) -> None:
+    if deadline := getattr(conn, "__dict__", {}).pop(_DEADLINE, None):
+        deadline.hold(None)
+    put(conn)
 
-    class Watched(base):  # type: ignore[misc]
-        hedgerow_body: WatchedBody
 
-        def read(self, *args: Any, **kwargs: Any) -> Any:
-            return self.hedgerow_body.read(self, super().read, *args, **kwargs)
+def _connect(connection: Any, connect: Callable[[], socket.socket]) -> socket.socket:
+    if (progress := _progress()) is None:
+        return connect()
+    progress.connecting()
+    own = connection.timeout
+    own = own if isinstance(own, int | float) else None
+    try:
+        connection.timeout = shrunk(own, progress.time_left())
+        made = connect_within(progress.time_left, connection.host, connect)
+    finally:
+        connection.timeout = own
+    if made is None:
+        raise urllib3.exceptions.ConnectTimeoutError(
+            connection, f"Connection to {connection.host} timed out."
+        )
+    made.settimeout(shrunk(own, progress.time_left()))  # for the TLS handshake
+    progress.deadline.hold(made)
+    return made
 
-        def read1(self, *args: Any, **kwargs: Any) -> Any:
-            return self.hedgerow_body.read(self, super().read1, *args, **kwargs)
 
-        def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-            chunks = super().stream(*args, **kwargs)
-            while (chunk := self.hedgerow_body.read(self, next, chunks, None)) is not None:
-                yield chunk
-            self.hedgerow_body.finish()
+def _request(connection: Any, request: Callable[..., None], *args: object, **kwargs: Any) -> None:
+    if progress := _progress():
+        if connection.sock is None:
+            connection.connect()
+        progress.deadline.hold(connection.sock)
+        if progress.time_left() <= 0:
+            raise urllib3.exceptions.ConnectTimeoutError(connection, "timed out")
+        headers = kwargs.get("headers") or {}
+        if fresh := progress.sending(headers.values()):
+            kwargs["headers"] = {**headers, **fresh}
+    request(*args, **kwargs)
 
-        def release_conn(self) -> None:
-            self.hedgerow_body.end(super().release_conn)
 
-        def close(self) -> None:
-            self.hedgerow_body.end(super().close)
+def holds_a_connection(response: requests.Response) -> bool:
+    return isinstance(response.raw, urllib3.HTTPResponse) and response.raw.connection is not None
 
-        def __del__(self) -> None:
-            super().close()  # as a file's finalizer does, but not through ours, which takes locks
 
-    return Watched
+def with_body(raw: urllib3.HTTPResponse, body: io.IOBase, method: str) -> urllib3.HTTPResponse:
+    """The same response, over a body that is still encoded. requests reads cookies from the original."""
+    return urllib3.HTTPResponse(
+        body,
+        raw.headers,
+        raw.status,
+        raw.version,
+        reason=raw.reason,
+        original_response=raw._original_response,
+        preload_content=False,
+        decode_content=False,
+        request_method=method,
+        request_url=raw.url,
+    )

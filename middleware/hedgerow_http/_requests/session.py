@@ -1,37 +1,34 @@
 """The adapter for `requests.Session`."""
 
+import contextlib
 import math
 import urllib.parse
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, SupportsIndex
 
 import requests
 import urllib3
+from requests import PreparedRequest, Response
+from requests.adapters import BaseAdapter
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import (
-    DEFAULT_TIMEOUT,
-    Attempt,
-    BlockingSender,
-    Call,
-    Client,
-    Failure,
-    Outcome,
-    OwnError,
-    Reply,
-    blend,
-    mark,
-    marked,
-    run,
-    wire,
-)
-from hedgerow_http._client.call import Exchange, HttpSender, current_exchange, shrunk
-from hedgerow_http._client.client import HttpClient, Origin
+from hedgerow.adapter import DEFAULT_TIMEOUT, Attempt, BlockingSender, Call, Reply, blend, mark, marked, wire
+from hedgerow_http._client.client import HttpClient, Settings
+from hedgerow_http._client.exchange import Exchange, current_exchange
+from hedgerow_http._client.origins import Endpoint
+from hedgerow_http._client.patching import mixed
+from hedgerow_http._client.progress import current_progress, shrunk
+from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond
+from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
-from hedgerow_http._requests.internals import Tether, WatchedBody, watch_pools
+from hedgerow_http._requests import internals
+from hedgerow_http._requests.bodies import ReadAhead, WatchedBody
+
+_SEND_OPTIONS = ("stream", "timeout", "verify", "cert", "proxies")
+_LOST = (requests.ConnectionError, requests.exceptions.ChunkedEncodingError)
 
 
-def _refuse_own_retries(adapter: Any) -> None:
+def _refuse_own_retries(adapter: BaseAdapter) -> None:
     retry = getattr(adapter, "max_retries", None)
     if not isinstance(retry, urllib3.Retry):
         return
@@ -43,157 +40,200 @@ def _refuse_own_retries(adapter: Any) -> None:
         )
 
 
-def _never_connected(error: Exception) -> bool:
-    cause = getattr(error.args[0], "reason", None) if error.args else None
-    cause = getattr(cause, "original_error", cause)  # of a proxy
-    # A refusal and a failed name lookup are subclasses of this.
-    return isinstance(cause, urllib3.exceptions.ConnectTimeoutError)
-
-
 class _Sender(HttpSender, BlockingSender):
-    def __init__(self, adapter: "_Adapter", request: Any, options: dict[str, Any]) -> None:
+    def __init__(self, adapter: "_Adapter", request: PreparedRequest, options: dict[str, Any]) -> None:
         self._adapter, self._request, self._options = adapter, request, options
-        self._url = url = urllib.parse.urlsplit(request.url)
+        self._url = urllib.parse.urlsplit(url := str(request.url))
         timeout = options.get("timeout")
         self._own_limits = timeout if isinstance(timeout, tuple) else (timeout, timeout)
-        self._tethers: dict[int, Tether] = {}
-        origin = Origin.of(url.scheme, url.hostname, url.port)
-        super().__init__(adapter.client, request.method, origin, request.path_url, request.headers)
+        endpoint = Endpoint.of(request.method or "", url)
+        super().__init__(adapter.client, (request.method, url), endpoint, self._url.query, request.headers)
 
     def described(self) -> Call[Self]:
         body, read = self._request.body, self._own_limits[-1]
-        files = [] if isinstance(body, bytes | str | bytearray | None) else [body]
+        files: list[object] = [] if isinstance(body, bytes | str | bytearray | None) else [body]
         self._rewind = rewinder(files)
-        call = self.call(
-            "memory" if not files else "rewindable" if self._rewind else "once",
-            read if isinstance(read, int | float) else None,
-            by_default=read is None and not files,
-        )
+        kind: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
+        read_limit = read if isinstance(read, int | float) else None
+        call = self.new_call(kind, read_limit, unlimited=read is None and not files)
         # With no limit at all, each step of a streamed upload is bounded, but not its length.
         unlimited = call.time_left() == math.inf and not (call.policy.timeout or call.policy.attempt_timeout)
-        self.default_limit = DEFAULT_TIMEOUT if unlimited and read is None else None
+        self._step_limit = DEFAULT_TIMEOUT if unlimited and read is None else None
         return call
 
-    def _timeout(self, attempt: Attempt, tethered: bool) -> Any:
+    def _timeout(self, left: float) -> object:
         connect, read = self._own_limits
         if isinstance(connect, urllib3.Timeout):
             timeout = connect.clone()
-            timeout.total = shrunk(
-                timeout.total if isinstance(timeout.total, int | float) else None, attempt.time_left()
-            )
+            timeout.total = shrunk(timeout.total if isinstance(timeout.total, int | float) else None, left)
             return timeout
-        connect, read = (self.default_limit if own is None else own for own in (connect, read))
-        # The socket would keep a shrunk read limit for the body, so the tether ends that wait instead.
-        return shrunk(connect, attempt.time_left()), read if tethered else shrunk(read, attempt.time_left())
+        return tuple(shrunk(self._step_limit if own is None else own, left) for own in (connect, read))
 
-    def send(self, attempt: Attempt) -> Reply:
-        if attempt.number > 1 and self._rewind is not None:
+    def _prepare(self, progress: internals.PoolProgress) -> tuple[BaseAdapter, PreparedRequest]:
+        if progress.attempt.number > 1 and self._rewind is not None:
             self._rewind()
         request = self._request.copy()
         for name in wire.OF_ONE_ATTEMPT:
             request.headers.pop(name, None)
-        request.headers.update(self.own_headers(attempt))
-        replica = self.replica_of(attempt.replica)
-        if replica != self.origin:
+        request.headers.update(self.begin(progress))
+        origin, replica = self.endpoint.origin, self.replica_of(progress.attempt.replica)
+        if replica != origin:
             request.url = self._url._replace(netloc=replica.netloc).geturl()
-        adapter = self._adapter.find(request.url)
+            if self.client.keeps_name:
+                request.headers.setdefault("Host", origin.netloc)
+                progress.server_name = origin.host
+        adapter = self._adapter.choose(str((self._request if progress.server_name else request).url))
         _refuse_own_retries(adapter)
-        timeout = self._timeout(attempt, attempt.time_left() < math.inf and watch_pools(adapter))
-        self._tethers[attempt.number] = tether = Tether(attempt.time_left)
-        attempt.on_cancel(tether.sever)
-        with tether:
+        return adapter, request
+
+    def send(self, attempt: Attempt) -> Reply:
+        progress, response, streaming = internals.PoolProgress(attempt), None, False
+        adapter, request = self._prepare(progress)
+        # An adapter with no pools has only its own limits to end it.
+        timeout = self._timeout(math.inf if internals.watch(adapter) else attempt.time_left())
+        progress.deadline = deadline = SocketDeadline(attempt.time_left)
+        attempt.on_cancel(deadline.expire)
+        token = current_progress.set(progress)
+        try:
             response = adapter.send(request, **{**self._options, "timeout": timeout})
-        if tether.cut:  # headers that were cut short can look whole
-            response.close()
-            raise requests.ReadTimeout
+            failed = self.answered(progress, response.status_code)
+            streaming = internals.holds_a_connection(response) and self._read(response, failed)
+            if deadline.expired:  # what was cut short can look whole
+                raise DeadlineExceeded
+        except BaseException as error:
+            streaming = False
+            progress.fail(error)
+            if response is not None:
+                self.discard(response)
+            raise
+        finally:
+            current_progress.reset(token)
+            if not streaming:
+                deadline.cancel()
+        if streaming:
+            attempt.responded()
+            WatchedBody(self, progress, response.raw)
         # Cookies, redirects and digest authentication go on from these.
         if response.url == request.url:
-            response.url = self._request.url
-        response.request, response.connection = self._request, self._adapter
-        if streaming := isinstance(response.raw, urllib3.HTTPResponse) and not response._content_consumed:
-            attempt.responded()
-            WatchedBody(self, attempt, response.raw)
-        del self._tethers[attempt.number]
-        return Reply(self.outcome(attempt, response.status_code, response.headers), response, streaming)
+            response.url = str(self._request.url)
+        vars(response).update(request=self._request, connection=self._adapter)
+        return Reply(self.outcome(attempt, response, response.status_code), response, streaming)
 
-    def discard(self, answer: Any) -> None:
+    def _read(self, response: Response, failed: bool) -> bool:
+        """Read what is to be read inside the attempt, and say whether more follows."""
+        raw = response.raw
+        if failed:
+            response.raw = internals.with_body(raw, ReadAhead(raw), self.endpoint.method)
+            return raw.connection is not None
+        # requests forgives a redirect whose body is broken.
+        return bool(self._options.get("stream")) or response.is_redirect or response.content is None
+
+    def discard(self, answer: Response) -> None:
         if answer.raw is not None:
             answer.close()
 
-    def classify(self, attempt: Attempt, error: Exception) -> Failure:
-        pool_full = isinstance(error, urllib3.exceptions.EmptyPoolError)
-        unsent = pool_full or _never_connected(error)
-        cut = (tether := self._tethers.pop(attempt.number, None)) is not None and tether.cut
-        # A write that times out is reported as a lost connection.
-        late = isinstance(error, requests.ConnectionError) and attempt.time_left() <= 0
-        if cut or pool_full or late or isinstance(error, requests.Timeout):
-            if attempt.nearly_expired():
-                theirs = requests.ConnectTimeout if unsent else requests.ReadTimeout
-                cause, error = (
-                    error,
-                    blend(theirs, DeadlineExceeded)("no response came in time", request=self._request),
-                )
-                error.__cause__ = cause
-            return Failure(Outcome("timeout", unsent=unsent), error)
-        return Failure(
-            Outcome("lost" if isinstance(error, requests.ConnectionError) else "local", unsent=unsent), error
-        )
+    def error_kind(self, error: Exception) -> tuple[ErrorKind, bool]:
+        cause = error.args[0] if error.args else None
+        reason = getattr(cause, "reason", None)
+        # A refusal and a failed name lookup are subclasses of this. `original_error` is a proxy's.
+        unsent = isinstance(getattr(reason, "original_error", reason), urllib3.exceptions.ConnectTimeoutError)
+        if isinstance(error, urllib3.exceptions.EmptyPoolError):
+            return "timeout", True
+        # A body that stalls is reported as a lost connection.
+        if isinstance(error, requests.Timeout) or isinstance(cause, urllib3.exceptions.ReadTimeoutError):
+            return "timeout", unsent
+        return "lost" if isinstance(error, _LOST) else "local", unsent
 
-    def own_error(self, kind: OwnError, message: str) -> Exception:
-        theirs = requests.ConnectionError if kind is CircuitOpen else requests.ReadTimeout
-        error: Exception = blend(theirs, kind)(message, request=self._request)
+    def timeout_error(self, stage: str, message: str) -> Exception:
+        theirs = requests.ConnectTimeout if stage in ("queued", "connecting") else requests.ReadTimeout
+        error: Exception = blend(theirs, DeadlineExceeded)(message, request=self._request)
         return error
 
-    def status_error(self, answer: Any) -> Exception:
+    def refusal_error(self, message: str) -> Exception:
+        error: Exception = blend(requests.ConnectionError, CircuitOpen)(message, request=self._request)
+        return error
+
+    def status_error(self, answer: Response) -> Exception:
         return requests.HTTPError(f"the server answered {answer.status_code}", response=answer)
 
 
 class _Adapter:
     """Stands before the adapter that the session chose, whose attributes show through."""
 
-    def __init__(self, client: HttpClient, find: Callable[[str], Any], url: str) -> None:
-        self._chosen = find(url)
+    def __init__(self, client: HttpClient, choose: Callable[[str], BaseAdapter], url: str) -> None:
+        self._chosen = choose(url)
         self.client = client
-        self.find = find
+        self.choose = choose
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._chosen, name)
 
-    def send(self, request: Any, **options: Any) -> requests.Response:
-        response = run(_Sender(self, request, options).described())
-        if not isinstance(response, requests.Response):
+    def send(self, request: PreparedRequest, *args: object, **options: object) -> Response:
+        options.update(zip(_SEND_OPTIONS, args, strict=False))
+        response = respond(_Sender(self, request, options).described())
+        if not isinstance(response, Response):
             raise TypeError(f"Policy.fallback must return a requests.Response, not {response!r}")
-        if response.request is None:  # a fallback's
-            response.request, response.url = request, request.url
+        if not response.request:  # a fallback's
+            response.request, response.url = request, str(request.url)
         return response
 
 
-def intercept(session: Any, core: Client, replicas: Sequence[str] | None) -> None:
-    for adapter in session.adapters.values():
-        _refuse_own_retries(adapter)
-    ours = HttpClient(core, replicas, None)
-    find, send = session.get_adapter, session.send
+class _Session(requests.Session):
+    """Mixed into the session's class. Mocking tools replace `get_adapter` on the session itself."""
 
-    def send_once(request: Any, **kwargs: Any) -> Any:
+    _hedgerow: HttpClient
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A copy keeps only what requests lists, and so is a plain session."""
+        return object.__new__, (type(self).__bases__[-1],), self.__getstate__()
+
+    @property
+    def get_adapter(self) -> Callable[[str], Any]:
+        """The stand-in is for `send` alone. Choosing at each request covers adapters mounted later."""
+        choose: Callable[[str], BaseAdapter] = vars(self).get("get_adapter") or super().get_adapter
         exchange = current_exchange.get()
+        if exchange is None or exchange.client is not self._hedgerow or exchange.endpoint is None:
+            return choose
+        return lambda url: _Adapter(self._hedgerow, choose, url)
+
+    @get_adapter.setter
+    def get_adapter(self, choose: Callable[[str], BaseAdapter]) -> None:
+        vars(self)["get_adapter"] = choose
+
+    @get_adapter.deleter
+    def get_adapter(self) -> None:
+        del vars(self)["get_adapter"]
+
+    def prepare_request(self, request: requests.Request) -> PreparedRequest:
+        with Exchange(self._hedgerow, None):  # `auth` runs here, and may fetch a token
+            return super().prepare_request(request)
+
+    def send(self, request: PreparedRequest, **kwargs: Any) -> Response:
+        send: Callable[..., Response] = vars(self).get("_hedgerow_own_send") or super().send
+        outer = current_exchange.get()
         # A redirect comes back through here.
-        if not isinstance(request, requests.PreparedRequest) or (exchange and exchange.client is ours):
+        redirect = outer and outer.client is self._hedgerow and outer.redirected and not outer.ended
+        if not isinstance(request, PreparedRequest) or (redirect and kwargs.get("allow_redirects") is False):
             return send(request, **kwargs)
-        url = urllib.parse.urlsplit(str(request.url))
-        origin = Origin.of(url.scheme, url.hostname, url.port)
-        token = current_exchange.set(Exchange(ours, request.method or "", origin, request.path_url))
         try:
-            return send(request, **kwargs)
+            with Exchange(self._hedgerow, Endpoint.of(request.method or "", str(request.url))):
+                return send(request, **kwargs)
         except requests.RequestException as error:
-            # requests wraps the error of a body that broke, which is the one that was marked.
+            # requests wraps the error of a streamed body that broke, which is the one that was marked.
             cause = error.args[0] if error.args else None
             if isinstance(cause, Exception) and (give_up := marked(cause)):
                 mark(error, give_up)
                 error.__notes__ = cause.__notes__
             raise
-        finally:
-            current_exchange.reset(token)
 
-    # Replacing the choice of adapter, and no adapter, also covers those that are mounted later.
-    session.get_adapter = lambda url: _Adapter(ours, find, url)
-    session.send = send_once
+
+def intercept(session: requests.Session, settings: Settings) -> HttpClient:
+    internals.probe()
+    for adapter in session.adapters.values():
+        _refuse_own_retries(adapter)
+    vars(session)["_hedgerow"] = ours = HttpClient(settings, blocking=True, has_limits=False)
+    with contextlib.suppress(KeyError):
+        vars(session)["_hedgerow_own_send"] = vars(session).pop("send")
+    plain: type = type(session)
+    session.__class__ = mixed(_Session, plain)
+    return ours

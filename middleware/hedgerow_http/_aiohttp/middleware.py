@@ -1,0 +1,257 @@
+"""The adapter for `aiohttp.ClientSession`: the innermost of each request's middlewares."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Self
+
+import aiohttp
+from aiohttp import ClientHandlerType, ClientRequest, ClientResponse, ClientSession, ClientTimeout, web
+from aiohttp.client import DEFAULT_TIMEOUT
+from multidict import CIMultiDict
+from yarl import URL
+
+from hedgerow import CircuitOpen, DeadlineExceeded
+from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, Reply, blend, mark, now, wire
+from hedgerow_http._aiohttp import internals
+from hedgerow_http._client.client import HttpClient, Settings
+from hedgerow_http._client.exchange import Exchange
+from hedgerow_http._client.origins import Endpoint, Origin
+from hedgerow_http._client.patching import wrap
+from hedgerow_http._client.progress import GIVE_WAY_SECONDS, Progress, current_progress, shrunk
+from hedgerow_http._client.sender import READ_AHEAD_SECONDS, BodyKind, ErrorKind, HttpSender, respond_async
+
+# The call ends this long before aiohttp's `total` would cancel it, so that it can say why.
+_LEAD = 0.005
+
+
+def _endpoint(method: str, url: URL) -> Endpoint:
+    return Endpoint(method.upper(), Origin.of(url.scheme, url.raw_host, url.port), url.raw_path)
+
+
+def _body_kind(body: aiohttp.Payload | bytes) -> BodyKind:
+    if isinstance(body, bytes | aiohttp.BytesPayload):
+        return "memory"
+    # aiohttp rewinds a file itself, and knows the size only of one that it can rewind.
+    seekable = isinstance(body, aiohttp.IOBasePayload | aiohttp.MultipartWriter) and body.size is not None
+    return "rewindable" if seekable else "once"
+
+
+class _Progress(Progress):
+    request: ClientRequest
+
+
+def _listener(step: Callable[[_Progress], object]) -> Callable[..., Awaitable[None]]:
+    async def listen(session: ClientSession, context: object, details: object) -> None:
+        progress = current_progress.get()
+        if isinstance(progress, _Progress) and progress.request.session is session:
+            if progress.overtaken and step is Progress.dequeued:
+                await asyncio.sleep(GIVE_WAY_SECONDS)
+            step(progress)
+
+    return listen
+
+
+_TRACE = aiohttp.TraceConfig()
+_TRACE.on_connection_queued_start.append(_listener(Progress.queued))
+_TRACE.on_connection_queued_end.append(_listener(Progress.dequeued))
+_TRACE.on_connection_create_start.append(_listener(Progress.connecting))
+# It comes just before they are written.
+_TRACE.on_request_headers_sent.append(_listener(lambda each: each.request.headers.update(each.sending(()))))
+_TRACE.freeze()
+
+
+class _Sender(HttpSender, AsyncSender):
+    _sent: ClientRequest | None = None
+
+    def __init__(self, client: HttpClient, request: ClientRequest, handler: ClientHandlerType) -> None:
+        self._request, self._handler, url = request, handler, request.url
+        endpoint = _endpoint(request.method, url)
+        super().__init__(client, (request.method, url), endpoint, url.raw_query_string, request.headers)
+
+    def described(self, limits: ClientTimeout) -> Call[Self]:
+        self._body = _body_kind(self._request.body)
+        total = None
+        if limits.total and limits is not DEFAULT_TIMEOUT:
+            total = limits.total - (now() - self.exchange.started) - _LEAD
+        return self.new_call(self._body, limits.sock_read or limits.total, total=total)
+
+    def _prepare(self, progress: _Progress) -> ClientRequest:
+        progress.request = request = copy.copy(self._request)
+        request.headers = headers = request.headers.copy()
+        for name in wire.OF_ONE_ATTEMPT:
+            headers.popall(name, None)
+        headers.update(self.begin(progress))
+        request.update_expect_continue()
+        origin, replica = self.endpoint.origin, self.replica_of(progress.attempt.replica)
+        if replica != origin:
+            request.url = request.url.with_host(replica.host).with_port(replica.port)
+            if self.client.keeps_name:
+                request.server_hostname = request.server_hostname or origin.host if request.is_ssl() else None
+            elif headers.get("host") == origin.netloc:
+                headers["Host"] = replica.netloc
+        return request
+
+    async def send(self, attempt: Attempt) -> Reply:
+        progress, response = _Progress(attempt), None
+        if self._body == "rewindable" and self._sent is not None:
+            await self._sent.close()  # the last attempt must have let go of the file
+        self._sent = request = self._prepare(progress)
+        token = current_progress.set(progress)
+        try:
+            response = await self._handler(request)
+            streaming = await self._read_ahead(response, self.answered(progress, response.status))
+        except BaseException as error:
+            if progress.fail(error):
+                internals.close_idle_connections(request)
+            if response is not None:
+                response.close()
+            raise
+        finally:
+            current_progress.reset(token)
+            if self._body == "rewindable" and getattr(request.body, "consumed", False):
+                attempt.commit()
+        if streaming:
+            attempt.responded()
+            _Body(self, attempt, response)
+        return Reply(self.outcome(attempt, response, response.status), response, streaming)
+
+    async def _read_ahead(self, response: ClientResponse, failed: bool) -> bool:
+        """Say whether more follows. aiohttp never says if its caller will stream, so the length decides."""
+        content = response.content
+        if content.is_eof() or response.status == 101:
+            return False
+        if failed or (response.content_length or math.inf) <= content.get_read_buffer_limits()[0]:
+            try:
+                async with asyncio.timeout(READ_AHEAD_SECONDS) as limit:
+                    await internals.fill_buffer(content)
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+        return not content.is_eof() and response.connection is not None
+
+    async def discard(self, answer: ClientResponse) -> None:
+        answer.close()
+
+    def edit_headers(self, response: ClientResponse, changes: Mapping[str, str | None]) -> None:
+        kept = [(name, value) for name, value in response.headers.items() if name.lower() not in changes]
+        added = [(name, value) for name, value in changes.items() if value is not None]
+        internals.set_headers(response, CIMultiDict(kept + added))
+
+    def amend(self, answer: ClientResponse | Exception, give_up: GiveUp) -> object:
+        if isinstance(answer, ClientResponse):
+            wrap(answer, "raise_for_status", functools.partial(_raise_marked, give_up))
+        return super().amend(answer, give_up)
+
+    def error_kind(self, error: Exception) -> tuple[ErrorKind, bool]:
+        unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+        if isinstance(error, aiohttp.ServerTimeoutError):
+            return "timeout", unsent
+        # A response that cannot be parsed, and a proxy's refusal, are each a ClientResponseError.
+        lost = aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | aiohttp.ClientResponseError
+        mismatch = isinstance(error, aiohttp.ServerFingerprintMismatch)
+        return "lost" if isinstance(error, lost) and not mismatch else "local", unsent
+
+    def timeout_error(self, stage: str, message: str) -> Exception:
+        unsent = stage in ("queued", "connecting")
+        theirs = aiohttp.ConnectionTimeoutError if unsent else aiohttp.SocketTimeoutError
+        error: Exception = blend(theirs, DeadlineExceeded)(message)
+        return error
+
+    def refusal_error(self, message: str) -> Exception:
+        error: Exception = blend(aiohttp.ClientConnectionError, CircuitOpen)(message)
+        return error
+
+    def status_error(self, answer: ClientResponse) -> Exception:
+        return aiohttp.ClientResponseError(
+            answer.request_info, (), status=answer.status, message=answer.reason or "", headers=answer.headers
+        )
+
+
+def _raise_marked(give_up: GiveUp, response: ClientResponse, raise_for_status: Callable[[], None]) -> None:
+    """aiohttp's error does not refer to its response, which is what tells a server why the call failed."""
+    try:
+        raise_for_status()
+    except aiohttp.ClientResponseError as error:
+        mark(error, give_up)
+        raise
+
+
+class _Body:
+    """Ends a streamed body at the deadline, and the call when the body gives up its connection."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, sender: _Sender, attempt: Attempt, response: ClientResponse) -> None:
+        assert response.connection is not None
+        self._sender, self._attempt = sender, attempt
+        self._content, self._connection = response.content, response.connection
+        self._connection.add_callback(self._ended)
+        self._wait()
+
+    def _wait(self) -> None:
+        if (seconds := shrunk(None, self._attempt.time_left())) is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
+
+    def _check(self) -> None:
+        if self._attempt.time_left() > 0:
+            return self._wait()
+        if not self._content.is_eof():
+            timeout = self._sender.body_failed(self._attempt, DeadlineExceeded())
+            self._content.set_exception(timeout or DeadlineExceeded())
+        self._connection.close()
+
+    def _ended(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        error = self._content.exception()
+        # Exactly this type is what aiohttp leaves in a body that its caller has closed.
+        if error is not None and type(error) is not aiohttp.ClientConnectionError:
+            self._sender.body_failed(self._attempt, error)
+        self._attempt.finish()
+
+
+async def _middleware(
+    client: HttpClient, limits: ClientTimeout, request: ClientRequest, handler: ClientHandlerType
+) -> ClientResponse:
+    answer = await respond_async(_Sender(client, request, handler).described(limits))
+    if isinstance(answer, web.Response):
+        return internals.made_up(request, answer)
+    if not isinstance(answer, ClientResponse):
+        raise TypeError(f"Policy.fallback must return an aiohttp.web.Response, not {answer!r}")
+    return answer
+
+
+def intercept(session: ClientSession, settings: Settings) -> HttpClient:
+    internals.probe(session)
+    base = internals.base_url(session)
+    ours = HttpClient(
+        settings,
+        blocking=False,
+        has_limits=True,
+        base_url=None if base is None else str(base.origin()),
+        is_closed=lambda: session.closed,
+    )
+
+    async def request(
+        _: object, send: Callable[..., Awaitable[object]], method: str, url: str | URL, **options: Any
+    ) -> object:
+        endpoint = None
+        with contextlib.suppress(ValueError, TypeError):  # aiohttp has errors of its own for a bad URL
+            endpoint = _endpoint(method, internals.full_url(session, url))
+        limits = options.get("timeout", session.timeout)
+        if not isinstance(limits, ClientTimeout):
+            limits = ClientTimeout(limits) if isinstance(limits, int | float | None) else session.timeout
+        if limits is DEFAULT_TIMEOUT and endpoint is not None and ours.policy_for(endpoint).timeout:
+            limits = options["timeout"] = ClientTimeout(sock_connect=limits.sock_connect)
+        theirs = options.get("middlewares")
+        theirs = internals.middlewares(session) if theirs is None else theirs
+        options["middlewares"] = (*theirs, functools.partial(_middleware, ours, limits))
+        with Exchange(ours, endpoint):
+            return await send(method, url, **options)
+
+    internals.take_over(session, request, _TRACE)
+    return ours

@@ -1,0 +1,64 @@
+"""What the calls of one request share. Each redirect hop and authentication round trip is a call."""
+
+import contextlib
+import contextvars
+import math
+import urllib.parse
+from typing import Self
+
+from hedgerow.adapter import now
+from hedgerow_http._client.client import HttpClient
+from hedgerow_http._client.origins import Endpoint
+
+# Set while the library works on a request, except during its calls.
+current_exchange: contextvars.ContextVar["Exchange | None"] = contextvars.ContextVar(
+    "hedgerow.exchange", default=None
+)
+
+
+class Exchange:
+    """`request` is equal to whatever identifies the caller's own. None stands for the first that is sent."""
+
+    sends = 0
+    redirected = False
+    ended = False
+    limit = math.inf  # the instant at which the policy's timeout ends
+    _moved_to: Endpoint | None = None
+
+    def __init__(
+        self, client: HttpClient, endpoint: Endpoint | None, request: object = None, *, streamed: bool = True
+    ) -> None:
+        self.client = client
+        self.endpoint = endpoint
+        self.streamed = streamed
+        self.started = now()
+        self._request = request
+        # A hook or an authentication flow is making this request, on the way to another.
+        self._nested = (outer := current_exchange.get()) is not None and not outer.ended
+        if endpoint is not None:
+            self.limit = self.started + (client.policy_for(endpoint).timeout or math.inf)
+
+    def __enter__(self) -> Self:
+        self._token = current_exchange.set(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.ended = True
+        current_exchange.reset(self._token)
+
+    def is_own(self, request: object, endpoint: Endpoint) -> bool:
+        if self._request is None:
+            self._request = request
+        return not self._nested and (request == self._request or endpoint.decoded() == self._moved_to)
+
+    def is_foreign(self, endpoint: Endpoint) -> bool:
+        if not self.redirected or self.endpoint is None:
+            return False
+        first, this = (self.client.operation("GET", each.origin) for each in (self.endpoint, endpoint))
+        return first.target != this.target
+
+    def moved(self, endpoint: Endpoint, location: str) -> None:
+        """The caller's own request is to be sent again as it is, somewhere else."""
+        with contextlib.suppress(ValueError):
+            url = urllib.parse.urljoin(f"{endpoint.origin}{endpoint.path}", location)
+            self._moved_to = Endpoint.of(endpoint.method, url).decoded()

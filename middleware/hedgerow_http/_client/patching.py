@@ -1,0 +1,50 @@
+"""Standing in for a method of one object, and checking first that its library is one that we know."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from hedgerow import ConfigError
+
+
+def require(library: str, versions: str, subject: object, *names: str) -> None:
+    if missing := [name for name in names if not hasattr(subject, name)]:
+        raise ConfigError(
+            f"this version of {library} cannot be intercepted, since it has no {missing[0]}; "
+            f"install {library} {versions}"
+        )
+
+
+def wrap(subject: object, name: str, wrapper: Callable[..., Any], *, weak: bool = False) -> None:
+    """Have `subject.name(...)` call `wrapper(subject, method, ...)`, unless it does already.
+
+    The class's method is looked up at each call, since a user's test may patch it later. `weak` makes no
+    reference cycle, for an object whose sockets close when it is dropped.
+    """
+    own = vars(subject).get(name)
+    if getattr(own, "hedgerow_wrapper", None) is wrapper:
+        return
+    reference: Callable[[], object] = weakref.ref(subject) if weak else lambda: subject
+
+    def wrapped(*args: object, **kwargs: object) -> Any:
+        subject, method = reference(), own
+        if method is None:
+            method = getattr(type(subject), name)
+            if hasattr(type(method), "__get__"):  # a mock has none
+                method = method.__get__(subject)
+        return wrapper(subject, method, *args, **kwargs)
+
+    async def awaited(*args: object, **kwargs: object) -> Any:
+        return await wrapped(*args, **kwargs)
+
+    # Mocking tools choose their stand-in by whether a method is async.
+    vars(subject)[name] = chosen = awaited if inspect.iscoroutinefunction(wrapper) else wrapped
+    vars(chosen)["hedgerow_wrapper"] = wrapper
+
+
+@functools.cache
+def mixed(ours: type, theirs: type) -> Any:
+    """A subclass of both, under their name."""
+    return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})

@@ -1,0 +1,216 @@
+"""Lets one request give up on an HTTP/2 connection without harming the others on it.
+
+In httpcore 1.0 and httpcore2 2.18:
+- a stream that is given up is never reset, so the server works on, and after 100 the connection is full;
+- a cancellation between two steps drops bytes that were taken for writing, which corrupts the connection;
+- a blocking read that times out fails every stream, and the wait for the turn to read has no limit;
+- threads can be given the same stream number.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, TypeVar
+
+from hedgerow_http._client.patching import require, wrap
+from hedgerow_http._client.progress import current_progress, shrunk
+
+_Result = TypeVar("_Result")
+
+_CONNECTION_PARTS = (
+    *("_h2_state", "_events", "_used_all_stream_ids", "_read_lock", "_read_exception", "_connection_error"),
+    *("_read_incoming_data", "_write_outgoing_data"),
+)
+_CANCEL = 0x8
+# A new connection takes about 100 steps without waiting. Code that never waits must still be cancelled.
+_MOST_STEPS = 256
+# For a blocking write of a reset, which only a full socket delays.
+_RESET_SECONDS = 1.0
+
+# The event loop holds its tasks only weakly.
+_flushing: set[asyncio.Task[None]] = set()
+
+
+def probe(library: Any, versions: str) -> None:
+    connection = library.HTTP2Connection(library.Origin(b"https", b"", 443), None)
+    require(library.__name__, versions, connection, *_CONNECTION_PARTS)
+
+
+@types.coroutine
+def cancelled_only_in_waits(awaitable: Awaitable[_Result]) -> Generator[Any, None, _Result]:
+    """Await, but hold a cancellation back until `awaitable` really waits, or ends."""
+    steps, spare = awaitable.__await__(), _MOST_STEPS
+    thrown: BaseException | None = None
+    held: asyncio.CancelledError | None = None
+    task = asyncio.current_task()
+    assert task is not None
+    try:
+        while True:
+            waiting = steps.send(None) if thrown is None else steps.throw(thrown)
+            thrown = None
+            if held is not None and (waiting is not None or (spare := spare - 1) <= 0):
+                if task.cancelling():  # else it came from a timeout inside, which has since ended
+                    task.cancel()
+                    task.uncancel()
+                held = None
+            try:
+                yield waiting
+            except asyncio.CancelledError as error:
+                # anyio's carry a message. They are for its own scopes, and it sends them until one arrives.
+                if error.args or spare <= 0 or (waiting is not None and waiting.cancelled()):
+                    thrown = error
+                else:
+                    held = error
+            except BaseException as error:
+                thrown = error
+    except StopIteration as done:
+        result: _Result = done.value
+        return result
+    finally:
+        if held is not None and task.cancelling():
+            raise held
+
+
+def _time_left() -> float:
+    progress = current_progress.get()
+    return float("inf") if progress is None else progress.time_left()
+
+
+class _SharedState:
+    """Stands for h2's state machine, and lets one thread at a time use it."""
+
+    def __init__(self, state: Any, library: Any) -> None:
+        self.state, self._library = state, library
+        self.lock = threading.RLock()
+        self.reads = 0
+        self._opening: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.state, name)
+        return functools.partial(self._locked, value) if inspect.ismethod(value) else value
+
+    def _locked(self, method: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        with self.lock:
+            return method(*args, **kwargs)
+
+    def receive_data(self, data: bytes) -> Any:
+        self.reads += 1
+        return self._locked(self.state.receive_data, data)
+
+    def send_data(self, stream_id: int, data: bytes) -> None:
+        if _time_left() <= 0:
+            raise self._library.WriteTimeout("timed out")
+        self._locked(self.state.send_data, stream_id, data)
+
+    def get_next_available_stream_id(self) -> int:
+        """h2 counts a number as taken only once its headers are sent, so the lock is kept until then."""
+        with self.lock:
+            stream_id: int = self.state.get_next_available_stream_id()
+            if self._opening is None and current_progress.get() is not None:
+                self._opening = stream_id
+                self.lock.acquire()
+            return stream_id
+
+    def send_headers(self, stream_id: int, *args: object, **kwargs: object) -> None:
+        try:
+            self._locked(self.state.send_headers, stream_id, *args, **kwargs)
+        finally:
+            self.opened(stream_id)
+
+    def opened(self, stream_id: int) -> None:
+        with self.lock:
+            if self._opening == stream_id:
+                self._opening = None
+                self.state.highest_outbound_stream_id = max(self.state.highest_outbound_stream_id, stream_id)
+                self.lock.release()
+
+
+class _TurnToRead:
+    """A lock whose wait ends with the attempt. The thread that releases it cannot jump the queue."""
+
+    def __init__(self, lock: Any, library: Any) -> None:
+        self._lock, self._next, self._library = lock._lock, threading.Lock(), library
+
+    def _acquire(self, lock: threading.Lock) -> None:
+        while not lock.acquire(timeout=shrunk(None, _time_left()) or -1):
+            if _time_left() <= 0:
+                raise self._library.ReadTimeout("timed out")
+
+    def __enter__(self) -> None:
+        self._acquire(self._next)
+        try:
+            self._acquire(self._lock)
+        finally:
+            self._next.release()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._lock.release()
+
+
+def _limited(name: str, seconds: float | None) -> object:
+    """All that httpcore's reads and writes use of a request."""
+    return types.SimpleNamespace(extensions={"timeout": {name: seconds}})
+
+
+def _read(library: Any, connection: Any, read: Callable[[object], Any], request: Any) -> Any:
+    own = request.extensions.get("timeout", {}).get("read")
+    while (left := _time_left()) > 0:
+        if (limit := shrunk(own, left)) == own or connection._read_exception is not None:
+            return read(request)
+        try:
+            return read(_limited("read", limit))
+        except library.ReadTimeout:
+            connection._read_exception = None
+            connection._connection_error = connection._write_exception is not None
+    raise library.ReadTimeout("timed out")
+
+
+_sharing = threading.Lock()
+
+
+def share(connection: Any, library: Any) -> None:
+    with _sharing:
+        if not isinstance(connection._h2_state, _SharedState):
+            connection._h2_state = _SharedState(connection._h2_state, library)
+            if isinstance(connection, library.HTTP2Connection):
+                connection._read_lock = _TurnToRead(connection._read_lock, library)
+                wrap(connection, "_read_incoming_data", functools.partial(_read, library), weak=True)
+
+
+class Stream:
+    def __init__(self, connection: Any, stream_id: int, request: object) -> None:
+        self.connection, self._id, self._request = connection, stream_id, request
+        self._shared: _SharedState = connection._h2_state
+        self._reads = self._shared.reads
+
+    @property
+    def heard_nothing(self) -> bool:
+        """Whether it was sent, and the connection has been silent since."""
+        return self._id in self._shared.state.streams and self._shared.reads == self._reads
+
+    def end(self, *, last: bool) -> None:
+        """httpcore is about to forget it. `last`: the connection is to close with its last stream."""
+        connection, state = self.connection, self._shared.state
+        connection._used_all_stream_ids |= last
+        self._shared.opened(self._id)
+        # A connection that has failed refuses all of this, and needs none of it.
+        with contextlib.suppress(Exception):
+            with self._shared.lock:
+                for event in connection._events.get(self._id, ()):  # unread data holds the shared window
+                    state.acknowledge_received_data(getattr(event, "flow_controlled_length", 0), self._id)
+                if self._id not in state.streams or state.streams[self._id].closed:
+                    return
+                state.reset_stream(self._id, _CANCEL)
+            if isinstance(connection._read_lock, _TurnToRead):
+                connection._write_outgoing_data(_limited("write", _RESET_SECONDS))
+            else:
+                _flushing.add(task := asyncio.create_task(self._flush()))
+                task.add_done_callback(_flushing.discard)
+
+    async def _flush(self) -> None:
+        with contextlib.suppress(Exception):
+            await self.connection._write_outgoing_data(self._request)
