@@ -47,6 +47,7 @@ async def run_async(call: Call[AsyncSender]) -> Any:
         if call.route.fallback is None or not call.falls_back():
             raise
         served = False
+        call.begin_fallback()
         try:
             value = call.route.fallback(error)
             if inspect.isawaitable(value):

@@ -1,5 +1,6 @@
 """One logical call: the engine joined to the clock, the ambient scope, telemetry and the log."""
 
+import contextvars
 import functools
 import uuid
 from collections.abc import Callable, Hashable
@@ -44,6 +45,11 @@ _NOT_SENT: dict[StopReason, str] = {
 
 # Told of every call that ends; see `hedgerow.testing`.
 observers: list[Callable[["AnyCall", StopReason], None]] = []
+
+# The calls whose fallbacks are running.
+_falling_back: contextvars.ContextVar[tuple["AnyCall", ...]] = contextvars.ContextVar(
+    "hedgerow.falling_back", default=()
+)
 
 
 def _default_tenant(sender: Sender) -> Hashable:
@@ -211,6 +217,10 @@ class Call(Generic[AnySender]):
         engine = self.engine
         if self.route.fallback is None or engine.reason in ("ok", "cancelled"):
             return False
+        if any(
+            not call._ended and call.route.fallback == self.route.fallback for call in _falling_back.get()
+        ):
+            return False  # that fallback made this call, and would make it again without end
         outcome = engine.last.outcome if engine.last else None
         return outcome is None or outcome.server_fault or outcome.out_of_time or outcome.result == "relayed"
 
@@ -228,7 +238,11 @@ class Call(Generic[AnySender]):
             self._end("ok", last.state.outcome, None)
         return value
 
+    def begin_fallback(self) -> None:
+        _falling_back.set((*_falling_back.get(), self))
+
     def end_fallback(self, error: Exception, *, served: bool) -> None:
+        _falling_back.set(tuple(call for call in _falling_back.get() if call is not self))
         engine = self.engine
         assert engine.reason is not None
         if served:

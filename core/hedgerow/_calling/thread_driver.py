@@ -74,6 +74,7 @@ def _deliver(call: Call[BlockingSender]) -> Any:
         if call.route.fallback is None or not call.falls_back():
             raise
         served = False
+        call.begin_fallback()
         try:
             value = call.route.fallback(error)
             served = True
