@@ -258,6 +258,34 @@ async def test_nothing_is_closed_under_a_running_thread(kind, bare, wait):
 
 
 @pytest.mark.parametrize("kind", ["asgi-inside", "aiohttp"])
+async def test_a_read_that_times_out_does_not_cancel_a_task_that_others_share(kind, bare):
+    connected = asyncio.Event()
+    connecting = asyncio.create_task(connected.wait())
+
+    async def page():
+        await connecting
+
+    async with serving(kind, page, bare=bare) as ask:
+        asyncio.get_running_loop().call_later(PAST_IT + 0.1, connected.set)
+        await impatiently(kind, ask, "GET")
+        assert (await ask()).answer == "ok"
+
+
+async def test_a_read_that_times_out_does_not_cancel_a_future_that_another_awaits(bare):
+    token = asyncio.get_running_loop().create_future()
+
+    async def page():
+        await token
+
+    async with serving("asgi-inside", page, bare=bare) as ask:
+        patient = asyncio.create_task(page())
+        asyncio.get_running_loop().call_later(PAST_IT + 0.1, token.set_result, None)
+        await impatiently("asgi-inside", ask, "GET")
+        await asyncio.wait([patient])
+    assert not patient.cancelled()
+
+
+@pytest.mark.parametrize("kind", ["asgi-inside", "aiohttp"])
 async def test_a_browser_that_leaves_does_not_cancel_a_task_that_others_share(kind, bare):
     token, waiting = asyncio.get_running_loop().create_future(), []
 

@@ -37,29 +37,38 @@ def lost_its_route(error: BaseException) -> bool:
     return type(error) is RuntimeError and error.args == ("No response returned.",)
 
 
-def waits_for_thread(task: asyncio.Task[object]) -> bool:
-    """Itself or through other tasks. Cancelling it would close what the thread is using."""
+def cancelling_would_harm(task: asyncio.Task[object]) -> bool:
+    """Whether the task, itself or through others, waits for a thread or for work that may be shared."""
     waiters: list[object] = [task]
     seen: set[int] = set()  # a task in a group may hold that group too
     while waiters:
         if id(waiter := waiters.pop()) not in seen:
             seen.add(id(waiter))
-            if _stands_for_thread(waiter):
+            if _stands_for_thread(waiter) or _awaits_shared_work(waiter):
                 return True
             waiters += _awaited_by(waiter)
     return False
 
 
+def _awaits_shared_work(waiter: object) -> bool:
+    """A cancellation passes to whatever is awaited. A cached task would then fail every later request."""
+    awaited = getattr(waiter, "_fut_waiter", None)
+    owners = (getattr(callback, "__self__", None) for callback in _callbacks(awaited))
+    return isinstance(awaited, asyncio.Task) or sum(isinstance(owner, asyncio.Task) for owner in owners) > 1
+
+
+def _callbacks(future: object) -> list[object]:
+    return [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
+
+
 def _stands_for_thread(waiter: object) -> bool:
+    """Cancelling the wait would close what the thread is using, such as a session."""
     # anyio shields the wait, but up to 4.16 its shield does not hold against asyncio's own cancellation.
     state = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {}).get(waiter)
     if getattr(getattr(state, "cancel_scope", None), "shield", False):
         return True
     # `to_thread` and `run_in_executor` give a future that is chained to the executor's.
-    callbacks = getattr(waiter, "_callbacks", None) or ()
-    return any(
-        getattr(callback, "__qualname__", "").startswith("_chain_future.") for callback, _ in callbacks
-    )
+    return any(getattr(each, "__qualname__", "").startswith("_chain_future.") for each in _callbacks(waiter))
 
 
 def _awaited_by(waiter: object) -> Iterator[object]:
