@@ -66,6 +66,21 @@ async def test_a_handler_that_was_answered_for_cannot_write_to_the_connection():
         assert (await client.get("/?quick")).text == "mine"
 
 
+async def test_a_graceful_stop_waits_for_a_read_that_outlives_its_504():
+    events = []
+
+    async def handler(request):
+        with hedgerow.detached():
+            await asyncio.sleep(0.4)
+            events.append("written")
+        return web.Response()
+
+    async with client_of(handler, timeout=0.05) as client:
+        response = await client.get("/")
+        assert response.status_code == 504
+    assert (events, response.headers.get("connection")) == (["written"], "close")
+
+
 async def test_a_raised_answer_is_the_handlers_own(spans):
     async def handler(request):
         raise web.HTTPServiceUnavailable(headers={"x-request-unprocessed": "true"})

@@ -1,6 +1,7 @@
 """One aiohttp request on its way through the middleware."""
 
 import asyncio
+import contextlib
 import math
 import sys
 
@@ -11,7 +12,7 @@ from hedgerow.adapter import ErrorAnswer, Request, Server, current_request, read
 from hedgerow_http._aiohttp_server.internals import before_response, calls_back, stop_calling_back
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 from hedgerow_http._serving import CLIENT_LEFT, HealthPaths, describe, inner_timeout, problem
-from hedgerow_http._stopping import stoppable
+from hedgerow_http._stopping import stop_delay, stoppable
 
 # aiohttp has no event for a client that leaves, or a body that ends, that a middleware could wait for.
 _POLL = 0.05
@@ -34,7 +35,7 @@ async def serve(
 
 class _Exchange:
     _status: int | None = None
-    _answered_for_handler = False
+    _stand_in: web.StreamResponse | None = None  # our answer, if it was given while the handler ran
 
     def __init__(self, server: Server, incoming: web.Request) -> None:
         self._incoming = incoming
@@ -70,26 +71,36 @@ class _Exchange:
 
     async def _supervise(self, task: asyncio.Task[web.StreamResponse]) -> web.StreamResponse:
         """Wait for a read, and answer in its place at the cutoff or when its caller leaves."""
-        request = self.request
+        request, answer = self.request, None
         try:
-            while not task.done() and self._status is None:
+            while answer is None and not task.done() and self._status is None:
                 transport = self._incoming.transport
                 if request.stops_when_caller_leaves and (transport is None or transport.is_closing()):
                     request.caller_left()
-                    return self._give_up(task, ErrorAnswer(CLIENT_LEFT, "", ()))
-                if (seconds := request.until_cutoff()) <= 0:
-                    return self._give_up(task, request.answer_late())
-                await asyncio.wait([task], timeout=min(seconds, _POLL))
+                    answer = ErrorAnswer(CLIENT_LEFT, "", ())
+                elif (seconds := request.until_cutoff()) <= 0:
+                    answer = request.answer_late()
+                else:
+                    await asyncio.wait([task], timeout=min(seconds, _POLL))
         except asyncio.CancelledError:  # the server is stopping, or has `handler_cancellation`
             task.cancel()
-        return await task
+        return await (task if answer is None else self._give_up(task, answer))
 
-    def _give_up(self, task: asyncio.Task[web.StreamResponse], answer: ErrorAnswer) -> web.StreamResponse:
-        self._answered_for_handler = True
+    async def _give_up(
+        self, task: asyncio.Task[web.StreamResponse], answer: ErrorAnswer
+    ) -> web.StreamResponse:
+        self._stand_in = response = self._answer(answer)
         stopping = asyncio.create_task(self._stop(task))
         _stopping.add(stopping)
         stopping.add_done_callback(_stopping.discard)
-        return self._answer(answer)
+        if stop_delay(self.request, task):
+            # A graceful stop waits for the handler only if we do. Meanwhile the connection serves nobody.
+            response.force_close()
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(self._incoming)
+                await response.write_eof()
+            await asyncio.wait([stopping])
+        return response
 
     async def _stop(self, task: asyncio.Task[web.StreamResponse]) -> None:
         allowed = asyncio.create_task(stoppable(self.request, task))
@@ -121,10 +132,14 @@ class _Exchange:
         finally:
             stop_calling_back(self._incoming)
             self._record(failure)
-            request.end(self._status, cancelled=cancelled or self._answered_for_handler)
+            request.end(self._status, cancelled=cancelled or self._stand_in is not None)
 
     def _streaming(self, response: web.StreamResponse) -> None:
-        if self._answered_for_handler and current_request() is self.request:
+        if (
+            self._stand_in is not None
+            and response is not self._stand_in
+            and current_request() is self.request
+        ):
             raise ConnectionResetError("the request has already been answered")
         self._respond(response, sys.exception())
 
