@@ -9,22 +9,15 @@ import time
 from benchmarks.arena import handlers
 from benchmarks.arena.contenders import CONTENDERS, FAILURES, warm_up
 from benchmarks.arena.servers import BLOCKED
+from benchmarks.arena.stalls import Stalls
 
 
 def _percentile(values, rank):
     return sorted(values)[math.ceil(len(values) * rank / 100) - 1]
 
 
-async def _watch_loop(delays):
-    """A loop that runs late is short of CPU, and its figures say less about its contender."""
-    while True:
-        due = time.monotonic() + 0.05
-        await asyncio.sleep(0.05)
-        delays.append(time.monotonic() - due)
-
-
 async def _make_calls(scene, call):
-    ended, delays, numbers = [], [], iter(range(scene.calls))
+    ended, numbers = [], iter(range(scene.calls))
 
     async def one(number):
         blocked, began = scene.blocked_tenant and number % 2, time.monotonic()
@@ -40,7 +33,7 @@ async def _make_calls(scene, call):
         for number in numbers:
             await one(number)
 
-    watcher, started, cpu = asyncio.create_task(_watch_loop(delays)), time.monotonic(), time.process_time()
+    stalls, started = Stalls(), time.monotonic()
     async with asyncio.TaskGroup() as group:
         for _ in range(scene.workers):
             group.create_task(worker())
@@ -48,15 +41,14 @@ async def _make_calls(scene, call):
             if (early := started + number / scene.rate - time.monotonic()) > 0:
                 await asyncio.sleep(early)
             group.create_task(one(number))
-    watcher.cancel()
     seconds, latencies = time.monotonic() - started, [latency for _, latency in ended]
     return {
         "success": sum(succeeded for succeeded, _ in ended) / len(ended),
         "p90": _percentile(latencies, 90),
         "p99": _percentile(latencies, 99),
         "seconds": seconds,
-        "late": sum(delay for delay in delays if delay > 0.05) / seconds,
-        "cpu": time.process_time() - cpu,
+        "stalled": stalls.seconds,
+        "cpu": stalls.cpu,
     }
 
 

@@ -60,7 +60,9 @@ def run(cell):
         with _process(callers.call, *cell, _receive(server, cell)) as caller:
             result = _receive(caller, cell)
         server.send("count")
-        arrivals, served = _receive(server, cell)
+        arrivals, served, stalled, cpu = _receive(server, cell)
+    result["stalled"] = max(result["stalled"], stalled) / result["seconds"]
+    result["cpu"] += cpu
     return result | {"load": arrivals / cell.scene.calls, "served": served}
 
 

@@ -9,8 +9,8 @@ from benchmarks.arena.scenes import NOISE, SCENES
 from benchmarks.support import IMAGES, print_table, pyplot
 
 PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
-# A cell is marked if its callers' event loop was stalled for more than this share of the run.
-_STARVED = 0.2
+# A cell is marked if one of its event loops was held up for more than this share of the run.
+_STARVED = 0.1
 _PLOTTED = ("errors-30", "replica-503", "batch", "restart", "overload-2", "outage", "tenants", "no-return")
 _COLOURS = {
     HEDGEROW: "#007a5a",
@@ -50,7 +50,7 @@ def _figure(cell, result):
         text += f", p90 {1000 * result['p90']:.0f} ms"
     if goal.undelayed:
         text += f", p99 {1000 * result['p99']:.0f} ms"
-    if result["late"] > _STARVED:
+    if result["stalled"] > _STARVED:
         text += " †"
     if cell.contender == HEDGEROW:
         missed = misses(cell.scene, result)
@@ -122,8 +122,9 @@ def print_handlers(results):
 
 
 def print_notes(results):
-    if any(result["late"] > _STARVED for result in results.values()):
-        print(f"† Its callers were short of CPU for more than {_STARVED:.0%} of the run.\n")
+    print(f"{len(results)} cells used {sum(each['cpu'] for each in results.values()):.0f} s of CPU.\n")
+    if any(result["stalled"] > _STARVED for result in results.values()):
+        print(f"† Its callers or its server were short of CPU for more than {_STARVED:.0%} of the run.\n")
 
 
 def plot(results, path=IMAGES / "arena.png"):

@@ -2,12 +2,15 @@
 
 import asyncio
 import functools
+import gc
 import itertools
 import math
 import random
 import time
 
 import grpc
+
+from benchmarks.arena.stalls import Stalls
 
 BLOCKED = "Bearer blocked"
 _BACKLOG = 10_000
@@ -166,7 +169,7 @@ async def _grpc_replica(dependency, replica):
 
 
 def serve(pipe, scene, protocol):
-    """Sends its addresses; then, when asked, how many requests arrived and how many were served."""
+    """Sends its addresses; then, when asked, how many requests arrived and were served, and how it fared."""
 
     async def run():
         dependency = Dependency(scene)
@@ -174,9 +177,11 @@ def serve(pipe, scene, protocol):
             servers = await _http_servers(dependency)
         else:
             servers = [await _grpc_replica(dependency, replica) for replica in range(scene.replicas)]
+        stalls = Stalls()
         pipe.send([address for _, address in servers])
         await asyncio.to_thread(pipe.recv)
-        pipe.send((dependency.arrivals, dependency.served))
+        pipe.send((dependency.arrivals, dependency.served, stalls.seconds, stalls.cpu))
         await asyncio.to_thread(pipe.recv)
 
+    gc.freeze()
     asyncio.run(run())
