@@ -273,7 +273,7 @@ def cells(row, bare, ours, theirs):
 def main():
     names = ", ".join(dict.fromkeys(row.name for row in ROWS))
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The rows are {names}.")
-    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument(
         "--rows", nargs="+", help="names or patterns, such as 'grpc-*/sampled'; makes no plot"
     )

@@ -109,9 +109,9 @@ def hosts():
     )
     rows = []
     tracemalloc.start()
-    for count in range(1, 100_001):
+    for count in range(1, 30_001):
         client.get(f"http://host{count}.test/")
-        if count in (100, 10_000, 100_000):
+        if count in (100, 10_000, 30_000):
             gc.collect()
             rows.append([f"{count:,}", f"{tracemalloc.get_traced_memory()[0] / 1e6:.1f}"])
     print_table(["Distinct hosts called", "Memory held (MB)"], rows)

@@ -26,7 +26,7 @@ def parse():
         help="also vary each row tenfold, for Hedgerow and the best peer; on if no other choice is made",
     )
     parser.add_argument(
-        "--cores", type=float, default=0.6 * os.cpu_count(), help="the CPU to fill with cells side by side"
+        "--cores", type=float, default=0.7 * os.cpu_count(), help="the CPU to fill with cells side by side"
     )
     options = parser.parse_args()
     options.whole = not (options.rows or options.contenders or options.protocol)

@@ -13,7 +13,7 @@ from benchmarks.arena.scenes import Scene
 _MOST_AT_ONCE = 40
 _LONGEST_CELL = 180
 # About how many seconds of CPU one attempt costs its two processes. It only decides what runs together.
-_ATTEMPT_COST = {"http": 0.0013, "grpc": 0.0008}
+_ATTEMPT_COST = {"http": 0.0013, "grpc": 0.001}
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["benchmarks.arena.callers"])

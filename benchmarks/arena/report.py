@@ -110,12 +110,12 @@ def print_handlers(results):
     for cell in sorted(cell[1:] for cell in results if cell.scene == scene):
         result = results[Cell(scene, *cell)]
         waiting = result["most_waiting"] / scene.rate
-        # Calls that wait past the last arrival may use more than the quota of that minute.
-        used = min(result["served"] / (scene.quota * scene.calls / scene.rate), 1)
+        used = result["served"] / (scene.quota * scene.calls / scene.rate)
         met = waiting <= handlers.MOST_WAITING and used >= handlers.LEAST_QUOTA_USED
         verdict = "" if cell[1] != HEDGEROW else "✓" if met else "**missed**"
         figures = [result["most_waiting"], f"{waiting:.1f} s", f"{used:.1%}", f"{result['load']:.2f}x"]
-        rows.append([f"{_name(cell[1])}, {PROTOCOLS[cell[0]]}", *figures, verdict])
+        starved = " †" * (result["stalled"] > _STARVED)
+        rows.append([f"{_name(cell[1])}, {PROTOCOLS[cell[0]]}{starved}", *figures, verdict])
     if rows:
         goal = f"At most {handlers.MOST_WAITING:g} s, and {handlers.LEAST_QUOTA_USED:.0%}"
         print_table([scene.title, "Most threads waiting", "In arrivals", "Quota used", "Load", goal], rows)

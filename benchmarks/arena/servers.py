@@ -41,7 +41,8 @@ class Dependency:
 
     def __init__(self, scene):
         self.scene = scene
-        self.arrivals = self.served = 0
+        self.arrivals = 0
+        self.served = 0  # while calls are still being made at the scene's rate
         self.started = asyncio.Event()
         self._started_at = 0.0
         self._chance = random.Random(1)
@@ -71,7 +72,7 @@ class Dependency:
             return 503, 0
         if blocked or (self._quota and not self._quota.take(now)):
             return 429, 0
-        self.served += 1
+        self.served += now < scene.calls / scene.rate
         return 200, scene.slow_work if sickness == "slow" else scene.work
 
 

@@ -21,11 +21,10 @@ from matplotlib.figure import Figure
 from benchmarks.fleet.simulation import Simulation
 from benchmarks.support import IMAGES, print_table
 from hedgerow import Policy, Retry
-from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import OK, TIMEOUT
-from hedgerow._calling.engine import Engine
 from hedgerow.adapter import Call, Client, Description, Operation, Outcome, Reply, Sender, wire
 from hedgerow.adapter.server import Request, Server
+from tests.support.engines import engine_of
 
 PROCESSES = (10_000, 4, 4, 4)  # clients, edge, API, service
 RATE = 100  # requests a second, from all clients together
@@ -76,7 +75,7 @@ class Fleet(Simulation):
         (self.call if self.hedgerow else self.plain_call)(0, done)
 
     def plain_call(self, layer, done):
-        self.plain_attempt(layer, Engine(self.routes[layer], NEVER, 0, None, None), done)
+        self.plain_attempt(layer, engine_of(self.routes[layer]), done)
 
     def plain_attempt(self, layer, engine, done):
         attempt = engine.advance(self.now)

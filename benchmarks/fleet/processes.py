@@ -13,9 +13,9 @@ from benchmarks.support import print_table
 from hedgerow import Policy
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import OK, TIMEOUT, Outcome
-from hedgerow._calling.engine import Engine
 from hedgerow._calling.route import Operation, Route
 from hedgerow._policy.patterns import Match
+from tests.support.engines import engine_of
 
 PROCESSES, DEADLINE, ROUND_TRIP = 1000, 2.0, 0.005
 HEADROOM, LONGEST_QUEUE, REFUSAL_COST = 1.25, 0.1, 0.1
@@ -47,8 +47,7 @@ class Fleet(Simulation):
 
     def call(self):
         self.asked[int(self.now)] += 1
-        # Only a call that waits in a line is woken, and nothing here puts one there.
-        self.attempt(Engine(self.chance.choice(self.routes), self.now + DEADLINE, 0, None, None))
+        self.attempt(engine_of(self.chance.choice(self.routes), self.now + DEADLINE))
 
     def attempt(self, engine):
         if attempt := engine.advance(self.now):
