@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import types
 
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import TIMEOUT
@@ -19,7 +20,8 @@ def route_of(policy, safety="read", replicas=1, *, protocol="function", target="
 
 
 def engine_of(route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, in_handler=False):
-    return Engine(route, deadline, inherited, wake, lambda: tenant, in_handler)
+    caller = types.SimpleNamespace(wake=wake, tenant=lambda: tenant, holds_a_request=in_handler)
+    return Engine(route, deadline, inherited, caller)
 
 
 @dataclasses.dataclass(eq=False)

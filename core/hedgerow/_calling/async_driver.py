@@ -27,10 +27,11 @@ async def run_async(call: Call[AsyncSender]) -> Any:
     engine = call.engine
     call.begin()
     try:
-        if engine.hedging and call.route.hedge_delay() is not None:
-            await _race(call)
-        elif engine.hedging:
-            engine.unhedged = "learning"
+        if call.route.hedge is not None and engine.unhedged is None:
+            if call.route.hedge_delay() is None:
+                engine.unhedged = "learning"
+            else:
+                await _race(call)
         while engine.reason is None:
             if (attempt := call.start_attempt()) is not None:
                 for value in call.end_attempt(attempt, await _send(call, attempt)):

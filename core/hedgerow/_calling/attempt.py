@@ -2,49 +2,65 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from hedgerow._base import clock
+from hedgerow._base import clock, wire
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Outcome
 from hedgerow._calling.history import AttemptState
 from hedgerow._calling.sender import Failure, Reply
+from hedgerow._telemetry.propagation import inject_trace
 
 if TYPE_CHECKING:
     from hedgerow._calling.call import AnyCall
 
 
 class LiveAttempt:
-    span: Span | None = None
-    context: Context | None = None
-    reply: Reply | None = None  # until it is delivered or discarded
-    error: Exception | None = None
-    abandoned = False
-    backstop = 0.0  # how long past its expiry the driver lets it run
-    _paused = _paused_at = 0.0
+    __slots__ = (
+        *("call", "state", "number", "replica", "span", "context", "reply", "error", "abandoned", "backstop"),
+        *("unfinished", "cancellers", "_paused", "_paused_at"),
+    )
 
     def __init__(self, call: "AnyCall", state: AttemptState) -> None:
         self.call = call
         self.state = state
         self.number = state.number
         self.replica = state.replica.address
-        # Lists, since two threads may come to take the one entry at once.
-        self.unfinished: list[None] = []
-        self._cancellers: list[Callable[[], Any]] = []
+        self.span: Span | None = None
+        self.context: Context | None = None
+        self.reply: Reply | None = None  # until it is delivered or discarded
+        self.error: Exception | None = None
+        self.abandoned = False
+        self.backstop = 0.0  # how long past its expiry the driver lets it run
+        self.unfinished: list[None] | None = None  # a list, as two threads may come to take its entry at once
+        self.cancellers: tuple[Callable[[], object], ...] = ()
+        self._paused = self._paused_at = 0.0
 
     def time_left(self) -> float:
         self.call.refresh()
-        return (self.call.body_deadline if self.state.responded_at else self.state.expires) - clock.now()
+        return (
+            self.call.limits.body_deadline if self.state.responded_at else self.state.expires
+        ) - clock.now()
 
     def nearly_expired(self) -> bool:
         self.call.refresh()
         return self.state.nearly_expired(clock.now())
 
     def headers(self) -> dict[str, str]:
-        return self.call.headers(self)
+        call, state = self.call, self.state
+        headers = call.limits.headers(state, call.description.library_timeout)
+        if call.key is not None:
+            headers[wire.IDEMPOTENCY_KEY] = call.key
+        if call.route.declared_repeatable:
+            headers[wire.REPEATABLE] = "true"
+        if not call.description.foreign:
+            if state.previous:
+                headers[wire.PREVIOUS_ATTEMPTS] = str(state.previous)
+            inject_trace(headers, self.context)
+        return headers
 
     def delegate_timeout(self, backstop: float = NEVER) -> float | None:
         state = self.state
@@ -67,19 +83,19 @@ class LiveAttempt:
         if state.responded_at is None:
             state.responded_at = clock.now()
             if self.backstop == 0:
-                state.limit, state.expires = NEVER, self.call.body_deadline
+                state.limit, state.expires = NEVER, self.call.limits.body_deadline
 
     def commit(self) -> None:
         self.call.engine.replayable = False
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        self._cancellers.append(callback)
-        if self.abandoned:
-            self.cancel()
+        self.cancellers += (callback,)
+        if self.abandoned:  # `cancel` may have missed it
+            callback()
 
     def finish(self, ending: Outcome | Failure | None = None) -> None:
         try:
-            self.unfinished.pop()
+            (self.unfinished or []).pop()
         except IndexError:
             return
         self.call.body_ended(self, ending)
@@ -95,19 +111,11 @@ class LiveAttempt:
 
     def cancel(self) -> None:
         self.abandoned = True
-        while True:
-            try:
-                callback = self._cancellers.pop()
-            except IndexError:
-                return
+        callbacks, self.cancellers = self.cancellers, ()
+        for callback in callbacks:
             try:
                 callback()
             except Exception:
                 logging.getLogger("hedgerow").exception(
                     "an attempt of %s could not be cancelled", self.call.route.name
                 )
-
-    def ended(self) -> None:
-        """Its callbacks refer to it, and without this only the cycle collector would free the call."""
-        if not self.abandoned:
-            self._cancellers = []

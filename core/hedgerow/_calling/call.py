@@ -1,7 +1,6 @@
 """One logical call: the engine joined to the clock, the ambient scope, telemetry and the log."""
 
 import contextvars
-import functools
 import uuid
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar, final
@@ -32,7 +31,6 @@ from hedgerow._runtime.waiter import Waiter
 from hedgerow._targets.tenants import tenant_of
 from hedgerow._telemetry import log
 from hedgerow._telemetry.failures import failure_name
-from hedgerow._telemetry.propagation import trace_headers
 
 AnySender = TypeVar("AnySender", bound=Sender, covariant=True)
 
@@ -52,8 +50,15 @@ _falling_back: contextvars.ContextVar[tuple["AnyCall", ...]] = contextvars.Conte
 )
 
 
-def _default_tenant(sender: Sender) -> Hashable:
-    return tenant_of(sender.request_headers(), None)
+class _Caller(Waiter):
+    """What the engine asks of a call that has to wait in line. It holds no reference to the call."""
+
+    sender: Sender
+    named_tenant: tuple[Hashable] | None = None
+    holds_a_request = False
+
+    def tenant(self) -> Hashable:
+        return self.named_tenant[0] if self.named_tenant else tenant_of(self.sender.request_headers(), None)
 
 
 @final
@@ -68,9 +73,10 @@ class Call(Generic[AnySender]):
         sender: What sends its attempts.
     """
 
-    _observer: CallTelemetry | None = None
-    _key: str | None = None
-    _ended = False
+    __slots__ = (
+        *("client", "description", "sender", "route", "limits", "waiter", "attempts", "engine", "key"),
+        *("_hop", "_observer", "_ended"),
+    )
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
         scope, now = current_scope.get(), clock.now()
@@ -84,24 +90,26 @@ class Call(Generic[AnySender]):
         self.sender = sender
         self.route = route = client.route(description.operation, description.path, changes)
         self.limits = Limits(description, route, scope, now)
-        self.waiter = Waiter()
+        self.waiter = waiter = _Caller()
+        waiter.sender = sender
+        self.key: str | None = None
+        self._observer: CallTelemetry | None = None
+        self._ended = False
         self.attempts: dict[int, LiveAttempt] = {}  # those that run, or whose answer may yet be given
         self._hop = hop = scope.hop
         inherited = description.previous_attempts
         if hop is not None and now < hop.repeat_until:
             inherited += hop.previous_attempts
-        tenant: Callable[[], Hashable] = functools.partial(_default_tenant, sender)
         if route.policy.rate_limit is not None:  # its `by` is the user's code, which may raise
-            tenant = functools.partial(_same, tenant_of(sender.request_headers(), route.policy.rate_limit))
-        holds_a_request = hop is not None and hop.holds_a_request()
-        self.engine = Engine(
-            route, self.limits.deadline, inherited, self.waiter.wake, tenant, holds_a_request
-        )
+            waiter.named_tenant = (tenant_of(sender.request_headers(), route.policy.rate_limit),)
+        if hop is not None:
+            waiter.holds_a_request = hop.holds_a_request()
+        self.engine = Engine(route, self.limits.deadline, inherited, waiter)
         if description.body != "memory":
             self.engine.unhedged, self.engine.replayable = "body", description.body == "rewindable"
         if route.safety == "keyed" and wire.IDEMPOTENCY_KEY not in sender.request_headers():
             # HTTP's draft makes the key a quoted string.
-            self._key = f'"{uuid.uuid4()}"' if route.operation.protocol == "http" else str(uuid.uuid4())
+            self.key = f'"{uuid.uuid4()}"' if route.operation.protocol == "http" else str(uuid.uuid4())
 
     # For adapters
 
@@ -172,7 +180,8 @@ class Call(Generic[AnySender]):
     def end_attempt(self, attempt: LiveAttempt, result: Reply | Failure) -> list[Any]:
         """Give the values of the replies that the caller will not get, for the driver to discard."""
         engine, outcome = self.engine, result.outcome
-        attempt.ended()
+        if not attempt.abandoned:
+            attempt.cancellers = ()  # they refer to it, and only the cycle collector would free the call
         if isinstance(result, Reply):
             attempt.reply = result
         else:
@@ -183,7 +192,7 @@ class Call(Generic[AnySender]):
         answers = engine.last is attempt.state and (engine.reason == "ok" or not self.falls_back())
         if answers and isinstance(result, Reply) and result.streaming:
             attempt.responded()
-            attempt.unfinished.append(None)
+            attempt.unfinished = [None]
         elif self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
         if engine.reason is None and not engine.running:
@@ -228,7 +237,9 @@ class Call(Generic[AnySender]):
         """Once the engine has finished: the answer, or its error. For a fallback, the call stays open."""
         engine, reason = self.engine, self.engine.reason
         last = None if engine.last is None else self.attempts[engine.last.number]
-        self._close_attempts()
+        if engine.running:
+            self._close_attempts()
+        self.attempts = {}
         if last is None or last.reply is None or reason != "ok":
             return self._failed_result(last)
         value, last.reply = last.reply.value, None
@@ -253,10 +264,6 @@ class Call(Generic[AnySender]):
 
     # For attempts
 
-    @property
-    def body_deadline(self) -> float:
-        return self.limits.body_deadline
-
     def refresh(self) -> None:
         """An inherited deadline may have lapsed or gained its grace, and the default one may be paused."""
         if self.limits.may_move:
@@ -265,18 +272,6 @@ class Call(Generic[AnySender]):
                 max([each.paused_for(now) for each in tuple(self.attempts.values())], default=0.0)
             )
             self.engine.move_deadline(self.limits.deadline, self.limits.body_deadline)
-
-    def headers(self, attempt: LiveAttempt) -> dict[str, str]:
-        headers = self.limits.headers(attempt.state, clock.now())
-        if self._key is not None:
-            headers[wire.IDEMPOTENCY_KEY] = self._key
-        if self.route.safety_stated and self.route.safety not in _WRITES:
-            headers[wire.REPEATABLE] = "true"
-        if not self.description.foreign:
-            if attempt.state.previous:
-                headers[wire.PREVIOUS_ATTEMPTS] = str(attempt.state.previous)
-            headers.update(trace_headers(attempt.context))
-        return headers
 
     def body_ended(self, attempt: LiveAttempt, ending: Outcome | Failure | None) -> None:
         reason, outcome = self.engine.reason, attempt.state.outcome
@@ -319,7 +314,7 @@ class Call(Generic[AnySender]):
     def _close_attempts(self) -> list[LiveAttempt]:
         attempts, running = list(self.attempts.values()), self.engine.running
         self.attempts = {}
-        for attempt in attempts if running else ():
+        for attempt in attempts:
             if attempt.state in running:
                 running.remove(attempt.state)
                 attempt.abandoned = True
@@ -404,10 +399,6 @@ class Call(Generic[AnySender]):
 
 
 AnyCall = Call[Sender]
-
-
-def _same(tenant: Hashable) -> Hashable:
-    return tenant
 
 
 def _trouble(reason: StopReason, outcome: Outcome | None) -> Trouble | None:

@@ -21,8 +21,10 @@ from hedgerow._telemetry.providers import Telemetry
 KEPT_ROUTES = 1024
 
 
-def _route(table: PolicyTable, pattern: str, operation: Operation, target: str | None) -> Route:
-    return Route(operation, table.matches.get(pattern, table.default), target or operation.target)
+def _route(table: PolicyTable, pattern: str | None, operation: Operation, target: str | None) -> Route:
+    """`pattern` is None where the operation's name alone decides it."""
+    match = table.for_grpc(operation.name) if pattern is None else table.matches.get(pattern, table.default)
+    return Route(operation, match, target or operation.target)
 
 
 class Client:
@@ -78,9 +80,10 @@ class Client:
 
     def route(self, operation: Operation, path: str | None, changes: Mapping[str, Any] | None) -> Route:
         table = self._source.table
-        match = table.for_grpc(operation.name) if path is None else table.for_http(operation.name, path)
         if not changes:
-            return self._routes(table, match.pattern, operation, self._target)
+            pattern = None if path is None else table.for_http(operation.name, path).pattern
+            return self._routes(table, pattern, operation, self._target)
+        match = table.for_grpc(operation.name) if path is None else table.for_http(operation.name, path)
         changes = dict(changes)
         if "budget" in changes and hasattr(match.policy, "throttle"):
             changes["throttle"] = None

@@ -9,64 +9,50 @@ an attempt ends. After either, the engine's answer is one of:
   cancelled.
 """
 
-from collections.abc import Callable, Hashable
-
 from hedgerow._base import chance
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import CANCELLED, Outcome, StopReason
 from hedgerow._calling.history import AttemptState, Kind, learn_from_failure, learn_from_success
 from hedgerow._calling.route import Route
-from hedgerow._calling.turns import Turn
+from hedgerow._calling.turns import Caller, Turn
 from hedgerow._policy import backoff
 from hedgerow._targets.line import CONNECTION, OUTAGE, RATE_LIMIT
 from hedgerow._targets.replica import Replica
 
 # What a repeat gets when the attempt before it did the work.
 _ALREADY_DONE = (404, 409, 412)
+_LONG_AGO = -NEVER
 
 
 class Engine:
-    reason: StopReason | None = None
-    last: AttemptState | None = None
-    wake_at = -NEVER
-    replayable = True  # until the request cannot be sent again whole
-    unhedged: str | None = None  # why a hedge was not sent, or would not be
-    turn: Turn | None = None
-    # The two failures that the call may yet answer with.
-    latest_failure: AttemptState | None = None
-    first_in_doubt: AttemptState | None = None
+    __slots__ = (
+        *("route", "deadline", "attempts", "running", "reason", "last", "wake_at", "replayable", "unhedged"),
+        *("turn", "latest_failure", "first_in_doubt", "_caller", "_inherited", "_previous", "_stopped"),
+        *("_held_until", "_backoffs", "_hedges", "_spent", "_prepaid_at", "_refund_at"),
+    )
 
-    _stopped = False
-    _held_until = -NEVER
-    _backoffs = _hedges = 0
-    _spent = 0  # attempts, less those that a moving line excused
-    _prepaid_at: float | None = None  # for the retry after a learned timeout
-    _refund_at: float | None = None  # when the running retry was paid for, if its success gives that back
-
-    def __init__(
-        self,
-        route: Route,
-        deadline: float,
-        inherited: int,
-        wake: Callable[[], None],
-        tenant: Callable[[], Hashable],
-        holds_a_request: bool = False,
-    ) -> None:
-        """`inherited` counts earlier attempts above. `wake` asks for an `advance`, from any thread."""
+    def __init__(self, route: Route, deadline: float, inherited: int, caller: Caller) -> None:
+        """`inherited` counts the earlier attempts of the layers above."""
         self.route = route
         self.deadline = deadline
         self.attempts: list[AttemptState] = []
         self.running: list[AttemptState] = []
+        self.reason: StopReason | None = None
+        self.last: AttemptState | None = None
+        self.wake_at = self._held_until = _LONG_AGO
+        self.replayable = True  # until the request cannot be sent again whole
+        self.unhedged = "upstream_retry" if inherited else None  # why a hedge was not sent, or would not be
+        self.turn: Turn | None = None
+        # The two failures that the call may yet answer with.
+        self.latest_failure: AttemptState | None = None
+        self.first_in_doubt: AttemptState | None = None
+        self._caller = caller
         self._inherited = self._previous = inherited
-        self._wake = wake
-        self._tenant = tenant
-        self._holds_a_request = holds_a_request
-        if inherited:
-            self.unhedged = "upstream_retry"
-
-    @property
-    def hedging(self) -> bool:
-        return self.route.hedge is not None and self.unhedged is None
+        self._stopped = False
+        self._backoffs = self._hedges = 0
+        self._spent = 0  # attempts, less those that a moving line excused
+        self._prepaid_at: float | None = None  # for the retry after a learned timeout
+        self._refund_at: float | None = None  # when the running retry was paid for, if a success refunds it
 
     def move_deadline(self, deadline: float, body_deadline: float) -> None:
         self.deadline = deadline
@@ -84,6 +70,8 @@ class Engine:
                 return self._hedge(now)
             if now >= self.deadline:
                 return self._give_up("deadline", now)
+            if self.route.sole_replica is not None:
+                return self._launch(self.route.sole_replica, None, now)
             if self.route.policy.rate_limit is None:
                 return self._start(now)
             if reason := self._own_turn().for_attempt(self.deadline, now):
@@ -128,8 +116,6 @@ class Engine:
     def _start(self, now: float) -> AttemptState | None:
         route = self.route
         replicas = route.replicas()
-        if len(replicas) == 1 and route.policy.breaker is None and not route.patient:
-            return self._launch(replicas[0], None, now)
         waits = route.patient or route.discovery.pending
         if not replicas and not waits:
             return self._give_up("no_replica", now)
@@ -169,8 +155,9 @@ class Engine:
         self._previous += 1
         attempts.append(attempt)
         self.running.append(attempt)
-        if self.hedging and self._hedges_left() and (delay := route.hedge_delay()) is not None:
-            self.wake_at = now + delay
+        if route.hedge is not None and self.unhedged is None and self._hedges_left():
+            delay = route.hedge_delay()
+            self.wake_at = NEVER if delay is None else now + delay
         return attempt
 
     def _learned_limit(self, now: float) -> float:
@@ -318,7 +305,7 @@ class Engine:
     # Waiting in line
 
     def _own_turn(self) -> Turn:
-        self.turn = self.turn or Turn(self.route, self._wake, self._tenant, self._holds_a_request)
+        self.turn = self.turn or Turn(self.route, self._caller)
         return self.turn
 
     def _had_a_turn(self) -> bool:

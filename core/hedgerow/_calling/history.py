@@ -15,11 +15,10 @@ _QUICK = 0.25
 
 
 class AttemptState:
-    outcome: Outcome | None = None
-    healthy: bool | None = None
-    epoch: int | None = None  # of its replica's breaker; None if the target did not choose the replica
-    responded_at: float | None = None
-    ended_at = 0.0
+    __slots__ = (
+        *("number", "kind", "replica", "previous", "started", "limit", "expires", "waiting_since"),
+        *("outcome", "healthy", "epoch", "responded_at", "ended_at"),
+    )
 
     def __init__(
         self,
@@ -40,6 +39,11 @@ class AttemptState:
         self.expires = limit if limit < deadline else deadline
         # Since when it has waited for the server. None while it waits on our own side.
         self.waiting_since: float | None = now
+        self.outcome: Outcome | None = None
+        self.healthy: bool | None = None
+        self.epoch: int | None = None  # of its replica's breaker; None if the target had no choice
+        self.responded_at: float | None = None
+        self.ended_at = now
 
     def nearly_expired(self, now: float) -> bool:
         """Each server below keeps back a little time, so its own timeout arrives a little early."""

@@ -112,6 +112,11 @@ class Route:
         only = operation.target if operation.protocol == "http" else target  # an origin is an address
         self.discovery = operation.replicas or Replicas([only if only.isprintable() else repr(only)])
         self._replicas: tuple[tuple[str, ...], tuple[Replica, ...]] = ((), ())
+        # Where every attempt goes, if there is nothing to choose or to wait for.
+        self.sole_replica: Replica | None = None
+        fixed = self.discovery.fixed and len(self.discovery.addresses) == 1
+        if fixed and not (policy.breaker or policy.rate_limit or self.patient):
+            (self.sole_replica,) = self.replicas()
 
     def _work_out_safety(self, match: Match, overridden: frozenset[str]) -> None:
         operation, stated = self.operation, match.policy.safety
@@ -120,6 +125,7 @@ class Route:
             stated if stated and by_name else resolve_safety(match, operation.declared or "write")
         )
         self.safety_stated = stated == safety and (by_name or not match.catch_all or safety == "write")
+        self.declared_repeatable = self.safety_stated and safety in ("read", "idempotent")
         # HTTP promises only that two such requests leave the state that one does, if they come in order.
         self.idempotent_by_method = (
             operation.protocol == "http"

@@ -109,7 +109,7 @@ class Attempt(Protocol):
         """The request can no longer be sent again whole."""
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        """Say how to stop it from another thread. An async attempt is cancelled as a task, and needs none."""
+        """Say how to stop it from another thread, perhaps twice. An async attempt is cancelled as a task."""
 
     def finish(self, ending: Outcome | Failure | None = None) -> None:
         """Its body or stream has ended, as its reply said unless `ending` says otherwise."""

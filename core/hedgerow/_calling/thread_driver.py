@@ -19,7 +19,7 @@ from hedgerow._runtime import timers, workers
 def run(call: Call[BlockingSender]) -> Any:
     """Make the call, and give its answer or raise its error. Only attempts that may be hedged use threads."""
     engine, sender = call.engine, call.sender
-    if engine.hedging:
+    if call.route.hedge is not None and engine.unhedged is None:
         if not isinstance(sender, CallbackSender):
             # Also while the delay is still being learned, so that the thread never changes under a program.
             if (places := call.route.target.race_places).acquire(blocking=False):

@@ -3,7 +3,8 @@
 Each way of lining up gives None if the call is now waiting, or else the reason why it gives up.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from typing import Protocol
 
 from hedgerow._base import chance
 from hedgerow._base.clock import NEVER, kept_back
@@ -18,18 +19,25 @@ from hedgerow._targets.line import CONNECTION, OUTAGE, RATE_LIMIT, Cause, Ticket
 _FIRST_LOOK, _LOOK_AGAIN = 0.005, 0.05
 
 
-class Turn:
-    """Holds at most one ticket. `holds_a_request`: a server's request waits along with this call."""
+class Caller(Protocol):
+    holds_a_request: bool  # a server's request waits along with this call
 
-    def __init__(
-        self, route: Route, wake: Callable[[], None], tenant: Callable[[], Hashable], holds_a_request: bool
-    ) -> None:
+    def wake(self) -> None:
+        """Have the driver advance the engine. It is called from any thread, and must not block."""
+
+    def tenant(self) -> Hashable:
+        """Whose rate limit the call counts against."""
+
+
+class Turn:
+    """Holds at most one ticket."""
+
+    def __init__(self, route: Route, caller: Caller) -> None:
         self._route = route
         self._retry = route.retry or Retry()
         self._lines = route.target.lines
-        self._wake = wake
-        self._tenant = tenant
-        self._brief = holds_a_request and route.policy.rate_limit is None
+        self._caller = caller
+        self._brief = caller.holds_a_request and route.policy.rate_limit is None
         self._ticket: Ticket | None = None
         self._patience = NEVER  # the seconds that it may wait in all
         self._waited = self._since = 0.0
@@ -139,8 +147,11 @@ class Turn:
             key: Hashable = self._route.discovery if cause is CONNECTION else None
             interval, settings = 0.0, self._route.policy.rate_limit
             if cause is RATE_LIMIT:
-                key, interval = self._tenant(), 1 / settings.rate if settings and settings.rate else 0.0
-            self._ticket = self._lines.join(cause, key, self._wake, interval, now)
+                key, interval = (
+                    self._caller.tenant(),
+                    1 / settings.rate if settings and settings.rate else 0.0,
+                )
+            self._ticket = self._lines.join(cause, key, self._caller.wake, interval, now)
         return self._ticket
 
     def _wait(self, ticket: Ticket, not_before: float, deadline: float, now: float) -> StopReason | None:

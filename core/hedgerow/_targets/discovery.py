@@ -36,6 +36,7 @@ class Replicas:
 
     def __init__(self, source: Sequence[str] | Resolver) -> None:
         self.addresses: tuple[str, ...] = ()
+        self.fixed = not callable(source)
         self._resolver: Resolver | None = None
         if not callable(source):
             self.addresses = self._checked(source)
