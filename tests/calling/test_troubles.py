@@ -64,6 +64,12 @@ def test_random_errors_are_retried_and_an_outage_is_not(chance, errors, success,
     assert max(run.seconds for run in world.runs) < 0.2
 
 
+def test_a_long_outage_adds_no_pulses_of_load_even_from_a_quiet_client():
+    world = steady(lambda run, attempt: (0.005, DOWN if attempt.started > 10 else OK), rate=2, seconds=70)
+    repeats = [attempt.started for run in world.runs for attempt in run.engine.attempts[1:]]
+    assert 0 < sum(instant > 25 for instant in repeats) <= 5
+
+
 def test_a_stated_ratio_is_a_ceiling_and_refunds_nothing(chance):
     world = steady(
         lambda run, attempt: (0.005, DOWN if chance.random() < 0.3 else OK), Policy(budget=Budget(ratio=0.1))

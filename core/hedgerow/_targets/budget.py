@@ -13,8 +13,11 @@ ADAPTIVE_RATIO = 0.14
 
 
 class BudgetAccount:
+    """A stated ratio: a ceiling on the repeats of the last window."""
+
+    adaptive = False
+
     def __init__(self, settings: Budget) -> None:
-        self.adaptive = settings.ratio is None
         self._ratio = ADAPTIVE_RATIO if settings.ratio is None else settings.ratio
         self._settings = settings
         self.reset()
@@ -64,6 +67,48 @@ class BudgetAccount:
         return self._ratio * self._window.surely_good() + self._settings.reserve
 
 
+class AdaptiveAccount(BudgetAccount):
+    """A bucket that successes fill, up to the same allowance.
+
+    What was spent never comes back all at once, as it does when it leaves a window. In a fleet that met one
+    outage, every process would get it back together, and the load would pulse.
+    """
+
+    adaptive = True
+
+    def reset(self) -> None:
+        super().reset()
+        self._balance = float(self._settings.reserve)
+
+    def _count(self, now: float) -> None:
+        settings, windows = self._settings, max(now - self._counted_at, 0.0) / self._settings.window
+        earned = self._ratio * self._uncounted
+        super()._count(now)
+        # While nothing at all succeeds, the reserve is renewed only enough for a probe.
+        renewal = settings.reserve if self._window.good else min(settings.reserve, 1)
+        most = self._ratio * self._window.good + settings.reserve
+        self._balance = min(self._balance + earned + renewal * min(windows, 1e9), most)
+
+    def withdraw(self, now: float, *, optional: bool = False) -> bool:
+        with self._lock:
+            half = self._allowance(now) / 2
+            if self._balance < 1 or (optional and max(self._window.bad, 2 * half - self._balance) + 1 > half):
+                return False
+            self._window.add(now, bad=1)
+            self._balance -= 1
+            return True
+
+    def refund(self, paid_at: float) -> None:
+        with self._lock:
+            self._window.forgive(paid_at)
+            self._balance += 1
+
+    def left(self, now: float) -> float:
+        with self._lock:
+            self._count(now)
+            return self._balance
+
+
 class ThrottleAccount:
     """gRFC A6's token counter, kept in thousandths so that sums are exact."""
 
@@ -97,3 +142,9 @@ class ThrottleAccount:
 
 
 Account = BudgetAccount | ThrottleAccount
+
+
+def new_account(settings: Budget | Throttle) -> Account:
+    if isinstance(settings, Throttle):
+        return ThrottleAccount(settings)
+    return AdaptiveAccount(settings) if settings.ratio is None else BudgetAccount(settings)

@@ -8,7 +8,7 @@ from hedgerow._base import chance, shared
 from hedgerow._base.shared import kept
 from hedgerow._policy.a6 import Throttle
 from hedgerow._policy.settings import Breaker, Budget
-from hedgerow._targets.budget import Account, BudgetAccount, ThrottleAccount
+from hedgerow._targets.budget import Account, new_account
 from hedgerow._targets.latency import Latency
 from hedgerow._targets.line import Lines
 from hedgerow._targets.replica import Replica
@@ -51,10 +51,7 @@ class Target:
             part.reset()
 
     def account(self, settings: Budget | Throttle) -> Account:
-        def new() -> Account:
-            return BudgetAccount(settings) if isinstance(settings, Budget) else ThrottleAccount(settings)
-
-        return kept(self.accounts, settings, new, _KEPT_ACCOUNTS)
+        return kept(self.accounts, settings, lambda: new_account(settings), _KEPT_ACCOUNTS)
 
     def latency(self, operation: str, percentile: float) -> Latency:
         return kept(self._latencies, (operation, percentile), lambda: Latency(percentile), _KEPT_LATENCIES)
