@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hedgerow._base.errors import ConfigError
+from hedgerow._calling import wording
 from hedgerow._calling.check import Verdict, check_chain, duration
 from hedgerow._calling.route import resolve_safety
-from hedgerow._policy.a6 import A6Policy, A6Retry
+from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.files import load
 from hedgerow._policy.patterns import Match
-from hedgerow._policy.settings import Policy, Retry
-from hedgerow._targets.budget import ADAPTIVE_RATIO
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,10 +74,6 @@ def _sorted(statuses: Any) -> list[str | int]:
     return sorted(statuses, key=str)
 
 
-def _listed(statuses: Any) -> str:
-    return ", ".join(map(str, _sorted(statuses))) or "no status"
-
-
 def _as_json(verdict: Verdict) -> dict[str, Any]:
     report = dataclasses.asdict(verdict)
     del report["policy"]["fallback"], report["formula"]
@@ -91,19 +86,14 @@ def _as_json(verdict: Verdict) -> dict[str, Any]:
 def _rows(verdict: Verdict) -> Iterator[tuple[str, str]]:
     policy = verdict.policy
     yield "timeout", duration(policy.timeout) if policy.timeout else "none"
-    yield "attempt timeout", _attempt_timeout(policy)
+    yield "attempt timeout", wording.attempt_timeout(policy)
     yield "safety", _safety(Match(verdict.pattern, policy))
-    yield "retry", _retry(policy.retry) if policy.retry else "off"
-    yield "hedge", _hedge(verdict)
-    yield "budget", _budget(policy)
-    yield "breaker", _breaker(policy)
-    if (rate_limit := policy.rate_limit) is not None:
-        pace = (
-            "first attempts wait in line too"
-            if rate_limit.rate is None
-            else f"{rate_limit.rate:g} calls a second"
-        )
-        yield "rate limit", f"{pace}, for each {rate_limit.by or 'credential'}"
+    yield "retry", wording.retry(policy.retry) if policy.retry else "off"
+    yield "hedge", wording.hedge(policy, hedged=verdict.hedged)
+    yield "budget", wording.budget(policy)
+    yield "breaker", wording.breaker(policy)
+    if policy.rate_limit is not None:
+        yield "rate limit", wording.rate_limit(policy.rate_limit)
     if isinstance(policy, A6Policy) and policy.wait_for_ready is not None:
         yield "wait for ready", "yes" if policy.wait_for_ready else "no"
     yield (
@@ -115,54 +105,8 @@ def _rows(verdict: Verdict) -> Iterator[tuple[str, str]]:
         yield "PROBLEM", problem
 
 
-def _attempt_timeout(policy: Policy) -> str:
-    if policy.attempt_timeout == "auto":
-        return "3 x the learned p99, and none on the last attempt"
-    return duration(policy.attempt_timeout) if policy.attempt_timeout else "none"
-
-
 def _safety(match: Match) -> str:
     for_read, for_write = resolve_safety(match, "read"), resolve_safety(match, "write")
     if for_read == for_write:
         return for_read
     return "as each method declares" + ("" if for_read == "read" else f", but at most {for_read}")
-
-
-def _retry(retry: Retry) -> str:
-    statuses = "the default statuses" if retry.on is None else _listed(retry.on)
-    text = (
-        f"{retry.attempts or 'unlimited'} attempts on {statuses}; "
-        f"backoff {duration(retry.initial_backoff)} x {retry.multiplier:g} "
-        f"up to {duration(retry.max_backoff)}, {retry.jitter} jitter"
-    )
-    return text if isinstance(retry, A6Retry) else f"{text}; no wait over {duration(retry.max_wait)}"
-
-
-def _hedge(verdict: Verdict) -> str:
-    policy, hedge = verdict.policy, verdict.policy.hedge
-    if hedge is None or not verdict.hedged:
-        return "off" if hedge is None else "off, since only reads are hedged"
-    delay = f"the learned p{hedge.percentile:g}" if hedge.delay is None else duration(hedge.delay)
-    text = f"{hedge.attempts} attempts, {delay} apart"
-    if isinstance(policy, A6Policy) and policy.non_fatal:
-        text += f"; at once on {_listed(policy.non_fatal)}"
-    return text
-
-
-def _budget(policy: Policy) -> str:
-    if isinstance(policy, A6Policy) and (throttle := policy.throttle):
-        return f"throttle of {throttle.max_tokens:g} tokens, {throttle.token_ratio:g} for a success"
-    if budget := policy.budget:
-        text = f"{ADAPTIVE_RATIO if budget.ratio is None else budget.ratio:g} x successes + {budget.reserve}"
-        refunds = "; adaptive" * (budget.ratio is None)
-        return f"{text} in {duration(budget.window)}{refunds}"
-    return "off"
-
-
-def _breaker(policy: Policy) -> str:
-    if not (breaker := policy.breaker):
-        return "off"
-    return (
-        f"opens for {duration(breaker.cooldown)} after {breaker.consecutive} failures in a row, or "
-        f"{breaker.failure_ratio * 100:g}% of {breaker.min_calls} or more calls in {duration(breaker.window)}"
-    )

@@ -198,3 +198,30 @@ def test_the_commands(save, command):
     arguments = ["check", save(FOUR_OF_90), "--deadline", "300"]
     done = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout.splitlines()[-1], done.stderr) == (1, "1 problem", "")
+
+
+def test_patience_learned_timeouts_and_rate_limits(check):
+    settings = 'timeout = 9\nattempt_timeout = "auto"\nretry.attempts = inf\nrate_limit = { rate = 50, by = "x-tenant" }'
+    status, text = check(f'["*"]\n{settings}')
+    assert status == 0
+    for shown in (
+        "learned p99",
+        "as many as fit",
+        "9s (its timeout)",
+        "50 calls a second, for each x-tenant",
+    ):
+        assert shown in text
+    status, text = check('["*"]\ntimeout = inf\nretry.attempts = inf', "--json")
+    assert status == 0 and "Infinity" not in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ('attempt_timeout = "auto"\nsafety = "write"', '"auto" has no effect'),
+        ("hedge = true\nrate_limit.rate = 5", "no hedge is ever sent"),
+    ],
+)
+def test_a_learned_timeout_or_a_hedge_that_can_never_apply(check, settings, problem):
+    status, text = check(f'["*"]\n{settings}')
+    assert status == 1 and problem in text
