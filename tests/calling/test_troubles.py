@@ -131,6 +131,14 @@ def test_a_slow_replica_is_avoided_with_no_hedge(slow):
     assert sum(run.seconds > 0.1 for run in world.runs) < 0.02 * len(world.runs) and world.load == 1
 
 
+def test_so_are_many_slow_replicas():
+    def serve(run, attempt):
+        return 0.4 if attempt.replica.address.endswith(("0", "1", "2")) else 0.005, OK
+
+    world = steady(serve, replicas=30)
+    assert sum(run.seconds > 0.1 for run in world.runs) < 0.05 * len(world.runs)
+
+
 def test_equal_replicas_share_the_load(chance):
     world = steady(lambda run, attempt: (0.005 * chance.lognormvariate(0, 0.4), OK), replicas=3, seconds=30)
     used = [run.engine.attempts[0].replica.address for run in world.runs]

@@ -201,7 +201,8 @@ def test_the_commands(save, command):
 
 
 def test_patience_learned_timeouts_and_rate_limits(check):
-    settings = 'timeout = 9\nattempt_timeout = "auto"\nretry.attempts = inf\nrate_limit = { rate = 50, by = "x-tenant" }'
+    settings = 'timeout = 9\nattempt_timeout = "auto"\nretry.attempts = inf\n'
+    settings += 'rate_limit = { rate = 50, by = "x-tenant" }'
     status, text = check(f'["*"]\n{settings}')
     assert status == 0
     for shown in (

@@ -11,7 +11,7 @@ from hedgerow._policy.settings import Policy
 Policies = Policy | Mapping[str, Policy] | None
 
 GRPC_PATTERN = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*/(\*|[A-Za-z_]\w*)", re.ASCII)
-_HTTP = re.compile(r"([A-Z][A-Z-]*|\*) (/(\*|[^/*\s?#{}]*))+")
+_HTTP = re.compile(r"([A-Z][A-Z-]*|\*) (/(\*|[^/*\s?#{}<>]*))+")
 
 
 class Match(NamedTuple):

@@ -21,6 +21,8 @@ THREADED_RACES = 64
 
 # The second of two replicas is chosen only if it is this much better, so that equals share the load.
 _MARGIN = 1.25
+# A replica this many times slower than the target's usual is chosen only if all are.
+_SLOW = 4.0
 # A failure counts as an answer this many times slower than the target's usual, however fast it came.
 _PENALTY = 4.0
 # With every one of several breakers open, the first replica to return must not wait out a whole cooldown.
@@ -45,7 +47,7 @@ class Target:
         self._lock = threading.Lock()
         self.lines = Lines()
         self.race_places = threading.Semaphore(THREADED_RACES)
-        self.usual_latency = 0.0
+        self.usual_latency = 0.0  # a recent geometric mean, which a few slow answers hardly move
         parts: list[shared.Resettable] = [*self.accounts.values(), *self.replicas.values()]
         for part in (*parts, *self._latencies.values()):
             part.reset()
@@ -73,9 +75,10 @@ class Target:
         """
         with self._lock:
             # Most of the time any two will do, and the rest need not be looked at.
-            pair = _two_of(replicas)
-            if avoided or not all(_is_well(replica, breaker, is_ready, now) for replica in pair):
-                pair = _two_of(_best(replicas, breaker, is_ready, avoided, now))
+            pair, slow = _two_of(replicas), _SLOW * (self.usual_latency + 0.002)
+            hopeless = all(replica.latency(now) > slow for replica in pair)
+            if avoided or hopeless or not all(_is_well(replica, breaker, is_ready, now) for replica in pair):
+                pair = _two_of(_best(replicas, breaker, is_ready, avoided, slow, now))
             if not pair:
                 return None
             replica = pair[-1] if pair[-1].cost(now) * _MARGIN < pair[0].cost(now) else pair[0]
@@ -111,6 +114,7 @@ def _best(
     breaker: Breaker | None,
     is_ready: Callable[[str], bool],
     avoided: Sequence[Replica],
+    slow: float,
     now: float,
 ) -> Sequence[Replica]:
     """Those that their breakers allow, and of them the ones with the least against them."""
@@ -125,7 +129,14 @@ def _best(
         replicas = [replica for replica in replicas if replica.circuit(breaker).allows(now)]
     order = {replica: position for position, replica in enumerate(avoided)}
     ranks = [
-        (now < each.held_until, not each.ready, each.left_out(now), order.get(each, -1)) for each in replicas
+        (
+            now < each.held_until,
+            not each.ready,
+            each.left_out(now),
+            order.get(each, -1),
+            each.latency(now) > slow,
+        )
+        for each in replicas
     ]
     best = min(ranks, default=None)
     return [replica for replica, rank in zip(replicas, ranks, strict=True) if rank == best]
