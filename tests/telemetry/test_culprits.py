@@ -3,6 +3,7 @@
 import asyncio
 import importlib.metadata
 import logging
+import socket
 import ssl
 
 import grpc
@@ -15,6 +16,7 @@ from hedgerow._telemetry.labels import LABEL_SETS, OTHER, REPLICA_SETS, LabelTab
 from hedgerow._telemetry.metrics import metrics_of
 from tests.support import adapters, eventually
 from tests.support.witness import DOWN, HANG, GrpcWitness, HttpWitness, Step
+from tests.telemetry import connected
 
 some_adapters = pytest.mark.parametrize("adapter", ["grpc-plain", "grpc-aio", "httpx-async", "requests"])
 both_protocols = pytest.mark.parametrize("adapter", ["grpc-aio", "httpx-async"])
@@ -30,6 +32,7 @@ async def test_a_hung_replica_is_named_and_its_neighbour_is_not_blamed(
     client = connect(
         policy, [witness.address, healthy.address], target="stock", meter_provider=meters.provider
     )
+    await connected(client)
     assert (await client.read()).answer == "ok"
 
     attempts = {
@@ -51,6 +54,7 @@ async def test_a_breakers_refusal_is_charged_to_no_replica(connect, witness, new
         each.script(then=DOWN)
     policy = Policy(retry=AT_ONCE, breaker=Breaker(consecutive=1))
     client = connect(policy, [witness.address, other.address], target="stock", meter_provider=meters.provider)
+    await connected(client)
     await client.read(), await client.read()
     assert meters.by("hedgerow.give_ups", "hedgerow.call.stop_reason") == {"attempts": 1, "breaker": 1}
     assert meters.by("rpc.client.call.duration", "server.address") == {"stock": 2}
@@ -90,7 +94,7 @@ async def test_an_answer_that_blames_the_caller_is_no_give_up(adapter, connect, 
     assert [vars(record)["error.type"] for record in caplog.records if record.name == "hedgerow"] == [broken]
 
 
-@pytest.mark.parametrize("adapter", ["grpc-plain", "grpc-aio", "httpx", "httpx-async", "httpx2", "requests"])
+@pytest.mark.parametrize("adapter", ["grpc-plain", "grpc-aio", "httpx", "httpx-async", "aiohttp", "requests"])
 async def test_a_refusal_a_failed_handshake_and_an_unavailable_server_differ(
     adapter, connect, witness, dead_address, meters, spans
 ):
@@ -107,9 +111,9 @@ async def test_a_refusal_a_failed_handshake_and_an_unavailable_server_differ(
     else:
         certificate.configure_cert(serving := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         stranger = HttpWitness(serving)
-        options["client"] = adapters.plain_http_client(
-            adapter, verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        )
+        if adapter.startswith("httpx"):  # the others verify as they are
+            trusting_none = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            options["client"] = adapters.plain_http_client(adapter, verify=trusting_none)
     try:
         await connect(Policy(retry=None), [stranger.address], **options).read()
     finally:
@@ -118,6 +122,16 @@ async def test_a_refusal_a_failed_handshake_and_an_unavailable_server_differ(
     expected = ["UNAVAILABLE" if adapter in adapters.GRPC else "503", "connection_refused", "tls_failed"]
     assert [span.attributes["error.type"] for span in spans.attempts] == expected
     assert meters.by("hedgerow.give_ups", "error.type") == dict.fromkeys(expected, 1)
+
+
+@pytest.mark.parametrize("adapter", ["httpx", "requests"])
+async def test_a_name_that_does_not_resolve_has_a_type_of_its_own(connect, spans, monkeypatch):
+    def unknown(*arguments):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    await connect(Policy(retry=None)).read()
+    assert spans.attempts[0].attributes["error.type"] == "dns_failed"
 
 
 @both_protocols

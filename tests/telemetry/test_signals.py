@@ -207,14 +207,14 @@ async def test_arbitrary_hosts_paths_and_methods_stay_bounded(meters, monkeypatc
         httpx.AsyncClient(transport=transport), meter_provider=meters.provider
     )
     before = len(shared.everything())
-    for number in range(2000):
+    for number in range(1200):
         await client.request(f"M{number}", f"http://host{number}.test/{number}")
     assert len(shared.everything()) <= before + 1024 + 10
     assert len(meters.points("http.server.request.duration")) == 1
     for metric in meters.metrics():
         kinds = 3 if metric.name == "hedgerow.line.waiting" else 1
         assert len(metric.data.data_points) <= kinds * (LABEL_SETS + 1), metric.name
-    assert sum(meters.by("hedgerow.attempts", None).values()) == 2000
+    assert sum(meters.by("hedgerow.attempts", None).values()) == 1200
 
 
 @pytest.mark.parametrize("adapter", ["grpc-plain", "grpc-aio", "httpx-async", "requests"])

@@ -42,7 +42,9 @@ def status_of(route: Route, outcome: Outcome | None, reason: StopReason | None =
 
 def blames_the_caller(route: Route, outcome: Outcome | None) -> bool:
     """Such as 404. The dependency has done its job, so this is no give-up."""
-    return outcome is not None and outcome.status in CALLERS_FAULT and not route.transient(outcome)
+    if outcome is None or outcome.status not in CALLERS_FAULT:
+        return False
+    return outcome.stop or not route.transient(outcome)
 
 
 def attempt_result(call: "AnyCall", attempt: "LiveAttempt", outcome: Outcome) -> dict[str, Any]:

@@ -42,13 +42,6 @@ def load(path: str | os.PathLike[str], *, watch: bool = False) -> Mapping[str, P
     return WatchedPolicies(Path(path).absolute()) if watch else files.load(path)
 
 
-def _parse(file: Path, data: bytes) -> dict[str, Policy]:
-    try:
-        return files._read(file, data)
-    except ConfigError as error:
-        raise ConfigError(f"{file}: {error}") from None
-
-
 class _Contents(NamedTuple):
     """The bytes are compared, and not the time stamps: a link's swap or a quick rewrite may keep those."""
 
@@ -67,7 +60,7 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
     def __init__(self, file: Path) -> None:
         self._file = file
         self._good = _Contents.of(file)
-        super().__init__(PolicyTable(_parse(file, self._good.data)))
+        super().__init__(PolicyTable(files.parse(file, self._good.data)))
         self._seen: _Contents | str = self._good  # at the latest look; text says why it could not be read
         self._looks = 0  # since that changed
         self._judged = True
@@ -111,7 +104,7 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
         """False if it is too early to tell whether the file is whole."""
         old = self._good
         if new.data != old.data:
-            policies = _parse(self._file, new.data)
+            policies = files.parse(self._file, new.data)
             if self._file.suffix.lower() == ".toml":  # JSON that is cut short never parses
                 self._check_ending(new.data)
                 shorter = old.data.startswith(new.data) or not policies.keys() >= self.keys()

@@ -14,16 +14,12 @@ LARGEST_FILE = 1_000_000
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Policy]:
-    """Read a mapping from pattern to `Policy`: Hedgerow's `.toml`, or a gRPC service config in `.json`.
-
-    Unusable contents raise `ConfigError`, and a file that cannot be opened raises `OSError`.
-
-    Args:
-        path: The file, of at most 1 MB. Its suffix decides the format.
-    """
     file = Path(path)
     with file.open("rb") as stream:
-        data = stream.read(LARGEST_FILE + 1)
+        return parse(file, stream.read(LARGEST_FILE + 1))
+
+
+def parse(file: Path, data: bytes) -> dict[str, Policy]:
     try:
         return _read(file, data)
     except ConfigError as error:
