@@ -27,14 +27,8 @@ reference: $(VENV)/.test
 bench: $(VENV)/.bench protos
 	$(BIN)/python -m benchmarks $(ARGS)
 
-traces: $(VENV)/.demo protos .venv-phoenix/.installed
-	$(BIN)/python -m examples.traces --phoenix-python .venv-phoenix/bin/python
-
-# In an environment of its own, because a newer OpenTelemetry SDK breaks it.
-.venv-phoenix/.installed:
-	$(PYTHON) -m venv .venv-phoenix
-	.venv-phoenix/bin/python -m pip install --quiet arize-phoenix==20.26.1 opentelemetry-sdk==1.45.0
-	@touch $@
+traces: $(VENV)/.demo protos
+	$(BIN)/python -m examples.traces
 
 # Always compiled afresh: generated code runs only with a protobuf as new as its compiler.
 protos: $(VENV)/.demo

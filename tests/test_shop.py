@@ -121,7 +121,7 @@ async def test_a_slow_read_is_hedged(chain):
 
 async def test_a_blocking_caller_hedges_too(chain):
     chain.reset(inventory=Faults("stall ok", seconds=STALL))
-    raw = grpc.insecure_channel(chain.addresses[HEDGEROW]["inventory"])
+    raw = grpc.insecure_channel(chain.addresses[HEDGEROW]["inventory"][0])
     with hedgerow_grpc.intercept_channel(raw, INVENTORY_POLICY) as channel:
         grpc.channel_ready_future(raw).result(10)
         assert shop_pb2_grpc.InventoryStub(channel).Locate(shop_pb2.Item(sku="spade")).nearby
@@ -224,7 +224,8 @@ async def test_otlp_carries_one_trace_with_a_span_for_each_attempt(exported):
         (4, "edge", "CLIENT", product),
         (5, "orders", "SERVER", product),
         (6, "orders", "INTERNAL", f"call {stock}"),
-        *[(7, "orders", "CLIENT", stock), (8, "inventory", "SERVER", stock)] * 3,
+        *[(7, "orders", "CLIENT", stock), (8, "inventory", "SERVER", stock)],
+        *[(7, "orders", "CLIENT", f"{stock} (retry)"), (8, "inventory", "SERVER", stock)] * 2,
     ]
     attempts = [span for service, span in spans if (service, span.kind) == ("orders", Span.SPAN_KIND_CLIENT)]
     assert len(attempts) == len(run.inventory)
@@ -269,7 +270,8 @@ def test_the_demo_plays_every_scene(tmp_path, exported):
         r"Most for one request +27 +[23]\n",
         r"Cancelled there +0 +[1-9]",
         r"Jobs stopped early +0 of \d+ +(\d+) of \1\n",
-        r"Succeeded +\d+ of 16 +16 of 16",
+        r"Succeeded +\d+ of 200 +200 of 200 +200 of 200",
+        r"Attempts on the dead one +[2-9]\d +\d\n",
         r"Taken from stock +37 +30 +30",
         r"orders +#\d hedge +ok",
     ):
@@ -309,6 +311,7 @@ def test_the_services_run_on_their_own(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGE_PORT", str(ports["edge"]))
     with contextlib.ExitStack() as stack:
         for service in ports:
+            monkeypatch.setenv("METRICS_PORT", str(metrics_port := free_port()))
             stack.enter_context(program(f"examples.shop.{service}", folder=tmp_path))
         for port in ports.values():
             wait_for_port(port)
@@ -316,10 +319,20 @@ def test_the_services_run_on_their_own(tmp_path, monkeypatch):
             first, second = (client.post("/checkout/spade", headers={"idempotency-key": "k"}) for _ in "12")
             assert (first.status_code, first.json()) == (201, second.json())
             assert client.get("/products/spade").json() == {"sku": "spade", "in_stock": 999}
+            assert 'hedgerow_target="orders"' in client.get(f"http://127.0.0.1:{metrics_port}/metrics").text
 
 
-def test_traces_says_why_phoenix_did_not_start(tmp_path):
-    with program("examples.traces", "--phoenix-python", sys.executable, folder=tmp_path) as traces:
+def test_traces_go_to_the_backend_that_is_set(tmp_path, exported):
+    with program("examples.traces", folder=tmp_path) as traces:
+        output = traces.stdout.read()
+        assert traces.wait() == 0, output
+    sent = Counter(span.trace_id.hex() for _, span in exported)
+    assert [sent[trace] for trace in re.findall(r"trace ([0-9a-f]{32})", output)] == [13, 11]
+
+
+def test_traces_says_when_the_backend_is_not_there(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    with program("examples.traces", folder=tmp_path) as traces:
         output = traces.stdout.read()
         assert traces.wait() == 1
-    assert "No module named 'phoenix'" in output
+    assert "takes no spans" in output and "Traceback" not in output

@@ -1,4 +1,4 @@
-"""Puts the shop through five kinds of trouble, with hand-written retry loops and with Hedgerow."""
+"""Puts the shop through six kinds of trouble, with hand-written retry loops and with Hedgerow."""
 
 import functools
 import logging
@@ -48,23 +48,25 @@ async def play(chain, scene):
 async def main():
     logging.getLogger("hedgerow").setLevel(logging.ERROR)  # the tables count the give-ups
     console.print("[bold]Hedgerow demo:[/] a shop of three processes on loopback, starting now.")
-    console.print("shopper (httpx) → edge (Starlette) → orders (grpc.aio) → inventory (gRPC)")
+    console.print("shopper (httpx) → edge (Starlette) → orders (grpc.aio) → inventory (gRPC, 3 replicas)")
     console.print('"By hand" is this shop with a usual retry loop in each caller, and no spans.')
     async with running_chain() as chain:
+        # Taken first, since a replica that has died needs a while to be connected again.
+        await chain.run(["GET /delivery/spade"], inventory=Faults("fail stall ok", seconds=1.0))
+        spans = chain.spans()
+
         for number, scene in enumerate(SCENES, 1):
             heading(f"{number}/{len(SCENES)}  {scene.title}", scene.story)
             await play(chain, scene)
 
         heading("One trace", "The inventory fails, then stalls on the retry. A hedge wins.\n")
-        await chain.run(["GET /delivery/spade"], inventory=Faults("fail stall ok", seconds=1.0))
-        spans = chain.spans()
         console.print(waterfall(spans))
 
     console.print()
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
         console.print(f"With OTLP export on, look for trace {spans[0].trace}.")
     else:
-        console.print("To export the spans, set OTEL_EXPORTER_OTLP_ENDPOINT, or run `make traces`.")
+        console.print("To export the spans, set OTEL_EXPORTER_OTLP_ENDPOINT.")
     console.print("The services are in examples/shop/.")
 
 

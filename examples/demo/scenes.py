@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from examples.rig.chain import BY_HAND, HEDGEROW, NO_KEYS
+from examples.rig.chain import BY_HAND, HEDGEROW, IN_LINE, NO_KEYS
 from examples.rig.faults import Faults
 
 
@@ -77,11 +77,19 @@ def _count_deadline(run, taken):
     }
 
 
-def _count_rate_limit(run, taken):
+def _count_batch(run, taken):
     return {
         "Succeeded": _succeeded(run),
-        "Arrived at the inventory": _load(run),
-        "Refused there": sum(arrival.fault == "limit" for arrival in run.inventory),
+        "Arrived at the edge": f"{len(run.edge):,} ({len(run.edge) / len(run.answers):.2f}x)",
+        "Ended after": f"{max(each.ended for each in run.edge) - run.edge[0].started:.1f} s",
+    }
+
+
+def _count_dead_replica(run, taken):
+    return {
+        "Succeeded": _succeeded(run),
+        "Attempts on the dead one": run.failed_at_inventory,
+        "90th percentile": _percentile(run, 90),
     }
 
 
@@ -120,12 +128,13 @@ SCENES = [
         "The deadline travels with the request, and the work ends with it.",
     ),
     Scene(
-        "A rate limit",
-        "16 requests at once. The inventory takes 8 a second, and tells the rest to wait.",
-        ["GET /products/spade"] * 16,
-        {"at_once": 16, "inventory": Faults("limit", seconds=1.0, quota=8)},
-        _count_rate_limit,
-        "A refused call waits as long as it was told to.",
+        "A rate-limited batch",
+        "200 reads from 40 workers. The edge takes 50 a second, and tells the rest to wait.",
+        [f"GET /products/item-{number}" for number in range(200)],
+        {"at_once": 40, "edge": Faults("limit", seconds=1.0, quota=50)},
+        _count_batch,
+        "Refused calls wait in line, and leave it at the pace that the server allows.",
+        {BY_HAND: "By hand", HEDGEROW: "Hedgerow", IN_LINE: "With RateLimit()"},
     ),
     Scene(
         "Lost responses",
@@ -135,5 +144,13 @@ SCENES = [
         _count_checkouts,
         "With no key a write is not repeated. With one, the retry gets the first answer.",
         {BY_HAND: "By hand", NO_KEYS: "Hedgerow, no keys", HEDGEROW: "With keys"},
+    ),
+    Scene(
+        "A dead replica",
+        "90 reads. One of the inventory's three replicas has stopped.",
+        ["GET /products/spade"] * 90,
+        {"at_once": 2, "inventory": Faults("dead", replica=0)},
+        _count_dead_replica,
+        "Calls go to the replicas that are there, so almost none needs a retry.",
     ),
 ]

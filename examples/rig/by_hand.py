@@ -1,8 +1,10 @@
 """The same shop without Hedgerow: each layer has the retry loop that people usually write."""
 
 import asyncio
+import collections
 import contextlib
 import functools
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +19,8 @@ from protos import shop_pb2_grpc
 ATTEMPTS = 3
 TIMEOUT = 5.0
 _Code = grpc.StatusCode
+# By method. The caller counts them, since a dead server cannot.
+failed_attempts = collections.Counter()
 
 
 def _transient(error):
@@ -47,9 +51,19 @@ class Client(httpx.AsyncClient):
 
 
 class _RetryingStub:
-    def __init__(self, stub):
-        for name, method in vars(stub).items():
-            setattr(self, name, functools.partial(with_retries, method))
+    """Its attempts go to each replica in turn."""
+
+    def __init__(self, *stubs):
+        self._turns = itertools.cycle(stubs)
+        for name in vars(stubs[0]):
+            setattr(self, name, functools.partial(with_retries, functools.partial(self._attempt, name)))
+
+    async def _attempt(self, name, request, timeout):
+        try:
+            return await getattr(next(self._turns), name)(request, timeout=timeout)
+        except grpc.RpcError:
+            failed_attempts[name] += 1
+            raise
 
 
 class _RelayErrors(grpc.aio.ServerInterceptor):
@@ -84,14 +98,16 @@ def create_edge(orders_address, middleware):
     )
 
 
-def create_orders(inventory_address, interceptors):
-    stub = _RetryingStub(shop_pb2_grpc.InventoryStub(grpc.aio.insecure_channel(inventory_address)))
+def create_orders(inventory_addresses, interceptors):
+    stub = _RetryingStub(
+        *map(shop_pb2_grpc.InventoryStub, map(grpc.aio.insecure_channel, inventory_addresses))
+    )
     server = grpc.aio.server(interceptors=[*interceptors, _RelayErrors()])
     shop_pb2_grpc.add_OrdersServicer_to_server(orders.Orders(stub), server)
     return server
 
 
-def create_inventory(interceptors):
+def create_inventory(stock, interceptors):
     server = grpc.server(ThreadPoolExecutor(inventory.THREADS), interceptors=interceptors)
-    shop_pb2_grpc.add_InventoryServicer_to_server(inventory.Inventory(), server)
+    shop_pb2_grpc.add_InventoryServicer_to_server(stock, server)
     return server

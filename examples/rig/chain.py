@@ -17,10 +17,16 @@ from examples.rig import by_hand, processes
 from examples.rig.faults import Arrival, Faults
 from examples.rig.spans import RecentSpans, Span
 from examples.shop import shopper
+from examples.shop.metrics import serve_metrics
 from examples.shop.tracing import tracer_provider
 
 SERVICES = ("edge", "orders", "inventory")
-HEDGEROW, BY_HAND, NO_KEYS = "Hedgerow", "by hand", "Hedgerow, no keys"
+HEDGEROW, BY_HAND, NO_KEYS, IN_LINE = "Hedgerow", "by hand", "Hedgerow, no keys", "Hedgerow, all in line"
+POLICIES = {
+    HEDGEROW: shopper.POLICY,
+    NO_KEYS: hedgerow.Policy(),
+    IN_LINE: hedgerow.Policy(rate_limit=hedgerow.RateLimit()),
+}
 SETTLE_SECONDS = 20
 
 
@@ -44,6 +50,7 @@ class Run:
     edge: list[Arrival]
     orders: list[Arrival]
     inventory: list[Arrival]
+    failed_at_inventory: int  # attempts, by the count of orders
 
     @property
     def successes(self):
@@ -57,9 +64,10 @@ class Chain:
         self._spans = RecentSpans()
         self._provider = tracer_provider("shopper")
         self._provider.add_span_processor(self._spans)
+        self._meters = self._metrics_server = None
 
     async def start(self):
-        environment = os.environ | {"no_grpc_proxy": "127.0.0.1"}
+        environment = os.environ | {"no_grpc_proxy": "127.0.0.1", "GRPC_VERBOSITY": "ERROR"}
         for service in SERVICES:
             command = [sys.executable, "-m", "examples.rig.worker", service]
             self._children[service] = processes.start(
@@ -70,11 +78,20 @@ class Chain:
             below = self._ask(service, f"start_{service}", *below)
             self.addresses[HEDGEROW][service], self.addresses[BY_HAND][service] = below
         for variant in (HEDGEROW, BY_HAND):  # so that no run pays for connecting
-            await self.stock(variant)
+            await self.run(["GET /products/spade"] * 12, variant, at_once=4)
+
+    def start_metrics(self):
+        """Turn metrics on in all four processes, and give the address to scrape for each."""
+        self._meters, self._metrics_server = serve_metrics("shopper", 0)
+        addresses = {service: self._ask(service, "start_metrics", service) for service in SERVICES}
+        return addresses | {"shopper": f"127.0.0.1:{self._metrics_server.server_port}"}
 
     def stop(self):
         processes.stop(*self._children.values())
         self._provider.shutdown()
+        if self._metrics_server is not None:
+            self._metrics_server.shutdown()
+            self._metrics_server.server_close()
 
     def reset(self, **faults):
         """Give the named services their faults and heal the others. Counts and budgets start afresh."""
@@ -83,7 +100,9 @@ class Chain:
         for service in SERVICES:
             self._ask(service, "reset", vars(faults.get(service, Faults())))
 
-    async def run(self, requests, variant=HEDGEROW, *, at_once=1, deadline=None, progress=None, **faults):
+    async def run(
+        self, requests, variant=HEDGEROW, *, at_once=1, pause=0, deadline=None, progress=None, **faults
+    ):
         """Send requests such as "GET /products/spade" under `faults`, which are named by service."""
         self.reset(**faults)
         waiting, answers = iter(requests), []
@@ -93,11 +112,13 @@ class Chain:
                 answers.append(await _send(client, request, variant, deadline))
                 if progress:
                     progress()
+                await asyncio.sleep(pause)
 
         async with self._client(variant) as client, asyncio.TaskGroup() as shoppers:
             for _ in range(at_once):
                 shoppers.create_task(shop(client))
-        return Run(answers, **await self.arrivals())
+        arrivals = await self.arrivals()
+        return Run(answers, **arrivals, failed_at_inventory=self._ask("orders", "failed_attempts"))
 
     async def stock(self, variant=HEDGEROW):
         run = await self.run(["GET /products/spade"], variant)
@@ -119,8 +140,9 @@ class Chain:
     def _client(self, variant):
         if variant == BY_HAND:
             return by_hand.create_client(self.addresses[BY_HAND]["edge"])
-        policy = hedgerow.Policy() if variant == NO_KEYS else shopper.POLICY
-        return shopper.create_client(self.addresses[HEDGEROW]["edge"], policy, self._provider)
+        return shopper.create_client(
+            self.addresses[HEDGEROW]["edge"], POLICIES[variant], self._provider, self._meters
+        )
 
     def _ask(self, service, *command):
         child = self._children[service]

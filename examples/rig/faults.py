@@ -24,18 +24,23 @@ class Faults:
     stall   takes `seconds`, unless it is cancelled or out of time first
     limit   is served if fewer than `quota` were in this window of `seconds`, else told to wait that long
     lose    is served, but the answer never gets back
+    dead    stands alone, and stops the inventory's server
 
-    The edge can only lose answers.
+    With `replica`, only that one of the inventory's meets the script. The edge can only limit and lose.
     """
 
     script: str = "ok"
     seconds: float = 0.0
     quota: int = 0
+    replica: int | None = None
 
     def __post_init__(self):
         words = set(self.script.split())
-        if not words or not words <= {"ok", "fail", "stall", "limit", "lose"}:
-            raise ValueError(f"a script is made of ok, fail, stall, limit and lose, not {self.script!r}")
+        if not words or not (words <= {"ok", "fail", "stall", "limit", "lose"} or words == {"dead"}):
+            raise ValueError(f"a script is dead, or ok, fail, stall, limit and lose, not {self.script!r}")
+
+    def reach(self, replica):
+        return self.replica in (None, replica)
 
 
 @dataclass
@@ -71,9 +76,9 @@ class Witness:
             return list(self._arrivals)
 
     @contextlib.contextmanager
-    def arrival(self, sku):
+    def arrival(self, sku, replica=0):
         with self._lock:
-            now, fault = time.monotonic(), next(self._script)
+            now, fault = time.monotonic(), next(self._script) if self.faults.reach(replica) else "ok"
             if fault == "limit" and self._within_quota(now):
                 fault = "ok"
             arrival = Arrival(sku, fault, hedgerow.remaining(), now)

@@ -1,9 +1,11 @@
 """Puts a witness in front of the handlers of each kind of server."""
 
 import asyncio
+import math
 import time
 
 import grpc
+from starlette.responses import Response
 
 import hedgerow
 
@@ -12,14 +14,15 @@ _LOST = grpc.StatusCode.UNAVAILABLE, "connection reset"
 
 
 class BlockingInjector(grpc.ServerInterceptor):
-    def __init__(self, witness):
+    def __init__(self, witness, replica):
         self._witness = witness
+        self._replica = replica
 
     def intercept_service(self, continuation, details):
         handler = continuation(details)
 
         def handle(item, context):
-            with self._witness.arrival(item.sku) as arrival:
+            with self._witness.arrival(item.sku, self._replica) as arrival:
                 if status := self._witness.status_for(arrival, context):
                     context.abort(*status)
                 if arrival.fault == "stall":
@@ -35,9 +38,9 @@ class BlockingInjector(grpc.ServerInterceptor):
         """Nothing can stop a thread, so long work looks up between its steps."""
         arrival.cut_short = True
         while time.monotonic() < arrival.started + self._witness.faults.seconds:
-            hedgerow.check()
             if not context.is_active():
                 context.abort(grpc.StatusCode.CANCELLED, "the caller left")
+            hedgerow.check()
             time.sleep(0.005)
         arrival.cut_short = False
 
@@ -80,4 +83,9 @@ class AsgiInjector:
             await send(message)
 
         with self._witness.arrival(scope["path"].rpartition("/")[2]) as arrival:
-            await self._app(scope, receive, lose if arrival.fault == "lose" else send)
+            app = self._app
+            if arrival.fault == "limit":
+                app = Response(
+                    status_code=429, headers={"retry-after": str(math.ceil(self._witness.faults.seconds))}
+                )
+            await app(scope, receive, lose if arrival.fault == "lose" else send)

@@ -8,7 +8,7 @@ import os
 
 import grpc
 import uvicorn
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
@@ -16,6 +16,7 @@ from starlette.routing import Route
 
 import hedgerow_grpc
 import hedgerow_http
+from examples.shop.metrics import serve_metrics
 from examples.shop.tracing import tracer_provider
 from protos import shop_pb2, shop_pb2_grpc
 
@@ -66,6 +67,8 @@ def create_app(orders_address, key_store, middleware=()):
 
 def main():
     trace.set_tracer_provider(tracer_provider("edge"))
+    meters, _ = serve_metrics("edge", int(os.environ.get("METRICS_PORT", "9464")))
+    metrics.set_meter_provider(meters)
     app = create_app(os.environ.get("ORDERS_ADDRESS", "127.0.0.1:50051"), "sqlite:///edge-keys.db")
     uvicorn.run(app, host="127.0.0.1", port=int(os.environ.get("EDGE_PORT", "8000")))
 

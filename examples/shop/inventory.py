@@ -6,9 +6,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 
 import hedgerow_grpc
+from examples.shop.metrics import serve_metrics
 from examples.shop.tracing import tracer_provider
 from protos import shop_pb2, shop_pb2_grpc
 
@@ -34,7 +35,7 @@ class Inventory(shop_pb2_grpc.InventoryServicer):
             return shop_pb2.Reservation(granted=True)
 
 
-def create_server(key_store, interceptors=()):
+def create_server(inventory, key_store, interceptors=()):
     server = grpc.server(
         ThreadPoolExecutor(THREADS),
         interceptors=[
@@ -44,13 +45,15 @@ def create_server(key_store, interceptors=()):
             hedgerow_grpc.IdempotencyInterceptor(store=key_store, caller=lambda context: "orders"),
         ],
     )
-    shop_pb2_grpc.add_InventoryServicer_to_server(Inventory(), server)
+    shop_pb2_grpc.add_InventoryServicer_to_server(inventory, server)
     return server
 
 
 def main():
     trace.set_tracer_provider(tracer_provider("inventory"))
-    server = create_server("sqlite:///inventory-keys.db")
+    meters, _ = serve_metrics("inventory", int(os.environ.get("METRICS_PORT", "9466")))
+    metrics.set_meter_provider(meters)
+    server = create_server(Inventory(), "sqlite:///inventory-keys.db")
     server.add_insecure_port(os.environ.get("INVENTORY_ADDRESS", "127.0.0.1:50052"))
     server.start()
     server.wait_for_termination()

@@ -9,10 +9,11 @@ import os
 import uuid
 
 import grpc
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 
 import hedgerow
 import hedgerow_grpc
+from examples.shop.metrics import serve_metrics
 from examples.shop.tracing import tracer_provider
 from protos import shop_pb2, shop_pb2_grpc
 
@@ -23,6 +24,9 @@ INVENTORY_POLICY = {
     # The inventory honours idempotency keys, so this write is safe to retry.
     "shop.Inventory/Reserve": hedgerow.Policy(safety="keyed"),
 }
+
+# By default grpcio waits up to 2 minutes before it tries a lost replica again.
+RECONNECT_SOON = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 1000)]
 
 
 class Orders(shop_pb2_grpc.OrdersServicer):
@@ -42,9 +46,10 @@ class Orders(shop_pb2_grpc.OrdersServicer):
         return shop_pb2.Order(id=str(uuid.uuid4()) if reservation.granted else "")
 
 
-def create_server(inventory_address, interceptors=()):
-    channel = grpc.aio.insecure_channel(inventory_address)
-    channel = hedgerow_grpc.aio.intercept_channel(channel, INVENTORY_POLICY, target="inventory")
+def create_server(inventory_addresses, interceptors=()):
+    # One channel for each replica, so that Hedgerow can avoid one that is slow or dead.
+    replicas = [grpc.aio.insecure_channel(address, RECONNECT_SOON) for address in inventory_addresses]
+    channel = hedgerow_grpc.aio.intercept_channel(replicas, INVENTORY_POLICY, target="inventory")
     server = grpc.aio.server(interceptors=[hedgerow_grpc.aio.ServerInterceptor(), *interceptors])
     shop_pb2_grpc.add_OrdersServicer_to_server(Orders(shop_pb2_grpc.InventoryStub(channel)), server)
     return server
@@ -52,7 +57,9 @@ def create_server(inventory_address, interceptors=()):
 
 async def main():
     trace.set_tracer_provider(tracer_provider("orders"))
-    server = create_server(os.environ.get("INVENTORY_ADDRESS", "127.0.0.1:50052"))
+    meters, _ = serve_metrics("orders", int(os.environ.get("METRICS_PORT", "9465")))
+    metrics.set_meter_provider(meters)
+    server = create_server(os.environ.get("INVENTORY_ADDRESS", "127.0.0.1:50052").split(","))
     server.add_insecure_port(os.environ.get("ORDERS_ADDRESS", "127.0.0.1:50051"))
     await server.start()
     try:

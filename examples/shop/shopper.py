@@ -12,6 +12,8 @@ POLICY = {
 }
 
 
-def create_client(edge_url, policy=POLICY, tracer_provider=None):
+def create_client(edge_url, policy=POLICY, tracer_provider=None, meter_provider=None):
     client = httpx.AsyncClient(base_url=edge_url, trust_env=False)
-    return hedgerow_http.intercept_client(client, policy, target="edge", tracer_provider=tracer_provider)
+    return hedgerow_http.intercept_client(
+        client, policy, target="edge", tracer_provider=tracer_provider, meter_provider=meter_provider
+    )
