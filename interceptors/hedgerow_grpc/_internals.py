@@ -7,7 +7,8 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import CodeType
+from typing import Any, Literal
 
 import grpc
 from grpc._cython import cygrpc
@@ -56,7 +57,7 @@ class Core:
 
     def __init__(self, channel: object) -> None:
         *_, bottom = _wrappers(channel)
-        self._core: Any = bottom if isinstance(bottom, cygrpc.Channel | cygrpc.AioChannel) else None
+        self._core: Any = bottom if isinstance(bottom, (cygrpc.Channel, cygrpc.AioChannel)) else None
 
     def state(self, try_to_connect: bool = False) -> State:
         """A blocking channel tells its state only to subscribers, at the cost of a thread."""
@@ -136,7 +137,7 @@ class WriteQueue(asyncio.Queue[object]):
 
     async def put(self, item: object) -> None:
         if not self.ended:
-            self.ended = isinstance(item, _aio_interceptor()._FinishIteratorSentinel)
+            self.ended = type(item) is _end_of_writes()
             await super().put(item if self.ended else self._copy(item))
 
 
@@ -151,12 +152,18 @@ class HalfClosable:
         return self._half_closed()
 
 
-def _aio_interceptor() -> Any:
-    return vars(grpc.aio)["_interceptor"]
+def _writes_as_iterator() -> CodeType:
+    mixin = vars(grpc.aio)["_interceptor"]._InterceptedStreamRequestMixin
+    code: CodeType = mixin._proxy_writes_as_request_iterator.__code__
+    return code
 
 
-def _writes_as_iterator() -> object:
-    return _aio_interceptor()._InterceptedStreamRequestMixin._proxy_writes_as_request_iterator.__code__
+@functools.cache
+def _end_of_writes() -> type:
+    """The type of what `done_writing` queues. In grpcio 1.84 that is a plain object."""
+    module = vars(grpc.aio)["_interceptor"]
+    kind: type | None = getattr(module, "_FinishIteratorSentinel", None)
+    return kind or type(module._InterceptedStreamRequestMixin._FINISH_ITERATOR_SENTINEL)
 
 
 class _Probe(grpc.UnaryUnaryClientInterceptor):
@@ -170,27 +177,27 @@ def _reaches_the_channel() -> bool:
     return inner in _wrappers(channel.unary_unary("/", _registered_method=True).future(b""))
 
 
-_PARTS: dict[str, Callable[[], object]] = {
-    "a channel's state": lambda: (
-        cygrpc.Channel.check_connectivity_state and cygrpc.AioChannel.check_connectivity_state
+Part = Literal["channel", "interceptor", "asyncio interceptor"]
+
+_CHECKS: dict[Part, Callable[[], object]] = {
+    "channel": lambda: (
+        cygrpc.Channel.get_registered_call_handle
+        and all(kind.check_connectivity_state and kind.target for kind in (cygrpc.Channel, cygrpc.AioChannel))
     ),
-    "a channel's target": lambda: cygrpc.Channel.target and cygrpc.AioChannel.target,
-    "its registered methods": lambda: cygrpc.Channel.get_registered_call_handle,
-    "an interceptor's channel": _reaches_the_channel,
-    "an intercepted call's writes": lambda: (
-        "_write_to_iterator_queue" in getattr(_writes_as_iterator(), "co_names", ())
-        and _aio_interceptor()._FinishIteratorSentinel
+    "interceptor": _reaches_the_channel,
+    "asyncio interceptor": lambda: (
+        "_write_to_iterator_queue" in _writes_as_iterator().co_names and _end_of_writes()
     ),
 }
 
 
 @functools.cache
-def probe() -> None:
+def probe(*parts: Part) -> None:
     """Makes no real channel, since that would start grpcio's threads before a server forks."""
-    for part, is_there in _PARTS.items():
+    for part in parts:
         try:
-            found = is_there()
+            found = _CHECKS[part]()
         except (AttributeError, KeyError, TypeError):
             found = False
         if not found:
-            raise ConfigError(f"grpcio {grpc.__version__} is not supported: Hedgerow cannot find {part}")
+            raise ConfigError(f"grpcio {grpc.__version__} is not supported: its {part} is built differently")

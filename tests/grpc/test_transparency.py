@@ -264,7 +264,8 @@ async def test_an_interceptor_that_a_google_client_appends_runs(connect, new_wit
 @pytest.mark.parametrize("adapter", ["grpc-plain"])
 def test_a_grpcio_that_lacks_a_private_part_is_refused_at_interception(witness, monkeypatch):
     _internals.probe.cache_clear()
-    monkeypatch.delattr("grpc.aio._interceptor._FinishIteratorSentinel")
+    monkeypatch.delattr("grpc.aio._interceptor._InterceptedStreamRequestMixin")
+    monkeypatch.setattr(_internals, "cygrpc", object())
     with grpc.insecure_channel(witness.address) as channel:
         for intercept in (
             lambda: hedgerow_grpc.intercept_channel(channel),

@@ -14,7 +14,7 @@ from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
 from hedgerow_grpc._client.rpc import ResponseStream, Rpc
 from hedgerow_grpc._client.senders import BlockingRpc, BlockingStreamSender, UnarySender
-from hedgerow_grpc._internals import CLOSED_BLOCKING, Core, channel_to_register_on
+from hedgerow_grpc._internals import CLOSED_BLOCKING, Core, channel_to_register_on, probe
 
 Continuation = Callable[[grpc.ClientCallDetails, Any], BlockingRpc]
 
@@ -79,6 +79,7 @@ class ClientInterceptor(
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
+        probe("channel", "interceptor")
         client = Client(
             policy,
             blocking=True,

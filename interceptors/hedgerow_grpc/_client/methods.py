@@ -11,7 +11,6 @@ from google.protobuf.descriptor import MethodDescriptor
 from hedgerow import ConfigError
 from hedgerow.adapter import Attempt, Client, Description, Operation, Replicas, Safety, check_count
 from hedgerow_grpc._client.replicas import address_of
-from hedgerow_grpc._internals import probe
 
 REPLAY_LIMIT = 256 * 1024
 
@@ -87,7 +86,6 @@ class GrpcClient:
     def __init__(
         self, client: Client, replay_limit: int, name: str = "", replicas: Replicas | None = None
     ) -> None:
-        probe()
         check_count("replay_limit", replay_limit, least=0)
         self.client = client
         self.replay_limit = replay_limit

@@ -49,7 +49,7 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
         channel: Channel | Sequence[Channel] | Callable[[str], Channel],
         replicas: Sequence[str] | Resolver | None,
     ) -> None:
-        probe()
+        probe("channel")
         self.lock = threading.RLock()
         self.current: dict[str, Subchannel[Channel]] = {}  # replaced, never changed
         self.closed = False

@@ -12,7 +12,7 @@ from hedgerow.adapter import Client, Policies
 from hedgerow_grpc._client.call import Options, snapshot
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
-from hedgerow_grpc._internals import WriteQueue
+from hedgerow_grpc._internals import WriteQueue, probe
 from hedgerow_grpc.aio._client.channel import start
 from hedgerow_grpc.aio._client.progress import Progress
 from hedgerow_grpc.aio._client.senders import AsyncRpc
@@ -95,6 +95,7 @@ def client_interceptors(
         tracer_provider: In place of the global one.
         meter_provider: In place of the global one.
     """
+    probe("asyncio interceptor")
     client = Client(
         policy,
         blocking=False,
