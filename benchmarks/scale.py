@@ -19,13 +19,12 @@ import hedgerow_grpc
 import hedgerow_http
 from benchmarks import servers
 from benchmarks.support import added, paired_rounds, print_table, serving
-from hedgerow import Breaker, Hedge, Policy
+from hedgerow import Breaker, Hedge, Policy, Retry
 from protos.witness_pb2 import Note
 from protos.witness_pb2_grpc import WitnessStub
 
 CALLS, ROUNDS = 2000, 15
-# The wait that the server asks for must outlast the sending of all the calls, and the watching of them.
-WAITING, BATCH, WAIT, WATCHED = 10_000, 1000, 30, 3
+WAITING, BATCH, WATCHED = 10_000, 1000, 3
 
 
 async def cpu_per_call(read, callers):
@@ -54,16 +53,17 @@ async def concurrency():
     print_table(["Concurrent aio calls", "Bare (µs a call)", "Hedgerow adds", "Total to bare"], rows)
 
 
-async def _waiting_calls(address, asynchronous):
+async def _waiting_calls(address, asynchronous, wait):
     api, package = (grpc.aio, hedgerow_grpc.aio) if asynchronous else (grpc, hedgerow_grpc)
-    read = WitnessStub(package.intercept_channel(api.insecure_channel(address))).Read
+    policy = Policy(timeout=3 * wait, retry=Retry(max_wait=2 * wait))
+    read = WitnessStub(package.intercept_channel(api.insecure_channel(address), policy)).Read
     process, calls, arrived = psutil.Process(), [], 0
-    memory, threads, give_up_at = process.memory_info().rss, 0, time.monotonic() + WAIT - WATCHED - 1
+    memory, threads, give_up_at = process.memory_info().rss, 0, time.monotonic() + wait - WATCHED - 1
     while len(calls) < WAITING:
-        calls += [(read if asynchronous else read.future)(Note(), timeout=90) for _ in range(BATCH)]
+        calls += [(read if asynchronous else read.future)(Note()) for _ in range(BATCH)]
         while arrived < len(calls):
             if time.monotonic() > give_up_at:
-                raise TimeoutError(f"only {arrived} calls arrived in time to be watched")
+                raise TimeoutError(f"only {arrived} calls arrived in time to be watched; raise --wait")
             await asyncio.sleep(0.2)
             arrived += await asyncio.to_thread(servers.arrivals, address)
         threads = threads or process.num_threads()
@@ -84,20 +84,20 @@ async def _waiting_calls(address, asynchronous):
     ]
 
 
-def _waiting_row(address, asynchronous):
+def _waiting_row(address, asynchronous, wait):
     logging.disable(logging.WARNING)
-    return asyncio.run(_waiting_calls(address, asynchronous))
+    return asyncio.run(_waiting_calls(address, asynchronous, wait))
 
 
-def waiting():
+def waiting(wait):
     """Each in a fresh process, since one that has freed memory does not grow again."""
     rows = []
     for asynchronous in (True, False):
         with (
-            serving(servers.limiting_leaf, WAITING, WAIT) as address,
+            serving(servers.limiting_leaf, WAITING, wait) as address,
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
         ):
-            rows.append(fresh.submit(_waiting_row, address, asynchronous).result())
+            rows.append(fresh.submit(_waiting_row, address, asynchronous, wait).result())
     header = ["Rate-limited calls", "Waiting", "CPU meanwhile", f"Threads at {BATCH:,} and at {WAITING:,}"]
     print_table([*header, "Memory (kB a call)", "Succeed once half are cancelled"], rows)
 
@@ -118,12 +118,21 @@ def hosts():
 
 
 def main():
-    parts = {"concurrency": lambda: asyncio.run(concurrency()), "waiting": waiting, "hosts": hosts}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(parts))
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
+    parser.add_argument("--only", choices=["concurrency", "waiting", "hosts"])
+    parser.add_argument(
+        "--wait",
+        type=float,
+        default=25,
+        help="the seconds that calls wait, which must outlast sending them all",
+    )
+    options = parser.parse_args()
+    if options.only in (None, "concurrency"):
+        asyncio.run(concurrency())
+    if options.only in (None, "waiting"):
+        waiting(options.wait)
+    if options.only in (None, "hosts"):
+        hosts()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ HEADROOM, LONGEST_QUEUE, REFUSAL_COST = 1.25, 0.1, 0.1
 DOWN, UP, END = 10, 40, 50
 # The seconds of trouble after which the load should be steady.
 SETTLING = 5
-MOST_LOAD, MOST_SWING = 1.1, 0.1
+MOST_LOAD, MOST_REBOUND = 1.1, 0.1
 REFUSED = Outcome("status", 503)
 POLICIES = {"Hedgerow's defaults": Policy(), "No budget": Policy(budget=None)}
 # With each process's calls a second. The reserve of a budget weighs more, the fewer calls there are.
@@ -93,17 +93,21 @@ def report(results):
     for (trouble, policy, rate), (load, answered) in results.items():
         mean, settled = sum(load[DOWN:UP]) / (UP - DOWN), load[DOWN + SETTLING : UP]
         swing = max(settled) - min(settled)
+        # A load that only falls swings too, but does not oscillate.
+        rebound = max(
+            load[second] - min(load[DOWN + 1 : second + 1]) for second in range(DOWN + SETTLING, UP)
+        )
         recovery = max([UP - 1, *(second for second in range(UP, END) if answered[second] < 0.99)]) + 1 - UP
         missed = {
             "load": trouble == "An outage" and mean > MOST_LOAD,
-            "swing": swing > MOST_SWING,
+            "rebound": rebound > MOST_REBOUND,
             "recovery": recovery,
         }
         verdict = ", ".join(name for name in missed if missed[name])
         rows.append(
             [
                 *(trouble, policy, rate, f"{sum(answered[DOWN:UP]) / (UP - DOWN):.0%}"),
-                *(f"{mean:.2f}x", f"{max(load):.2f}x", f"{swing:.2f}x", f"{recovery} s"),
+                *(f"{mean:.2f}x", f"{max(load):.2f}x", f"{swing:.2f}x", f"{rebound:.2f}x", f"{recovery} s"),
                 "" if POLICIES[policy].budget is None else f"**missed** ({verdict})" if verdict else "✓",
             ]
         )
@@ -115,6 +119,7 @@ def report(results):
         "Mean load",
         "Peak load",
         "Swing",
+        "Rebound",
     ]
-    goal = f"{MOST_LOAD}x in an outage, a swing of {MOST_SWING}x, 0 s"
+    goal = f"{MOST_LOAD}x in an outage, a rebound of {MOST_REBOUND}x, 0 s"
     print_table([*header, "Until 99% succeed", goal], rows)
