@@ -65,6 +65,8 @@ class Gauges:
         return [each for each in list(target.replicas.values()) if not ours or each.address in current]
 
     def _breakers(self, target: Target) -> Readings:
+        if not any(replica.circuits for replica in list(target.replicas.values())):
+            return
         for replica in self._replicas(target):
             for circuit in list(replica.circuits.values()):
                 yield _BREAKER_STATES[circuit.state], {"hedgerow.replica": replica.address}
