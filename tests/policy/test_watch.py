@@ -49,7 +49,8 @@ async def test_a_client_follows_the_file_and_keeps_what_it_has_learned(connect, 
     witness.script(then=DOWN)
     await client.read()
     assert witness.count == 2
-    file.write_text(settings.format(9))
+    (draft := file.with_suffix(".new")).write_text(settings.format(9))
+    draft.replace(file)
     await eventually(lambda: policies["*"].retry.attempts == 9)
     await client.read()
     assert witness.count == 2 + 3 and spans.reasons == ["attempts", "budget"]

@@ -27,8 +27,9 @@ async def test_the_winner_of_a_hedge_speaks_for_the_call(connect, witness, spans
     witness.script(Step(delay=0.3), HANG)
     await connect(Policy(hedge=Hedge(delay=0.05)), call_spans=False).read()
     await eventually(spans.all_ended)
-    winner, loser = spans.attempts
-    assert spans.calls == [winner] and loser.name.endswith(" (hedge)")
+    outcomes = {span.attributes["hedgerow.attempt.outcome"]: span for span in spans.attempts}
+    assert outcomes.keys() == {"ok", "cancelled"} and spans.calls == [outcomes["ok"]]
+    assert spans.attempts[1].name.endswith(" (hedge)")
 
 
 async def test_a_call_that_sends_nothing_still_leaves_a_span(connect, witness, spans):

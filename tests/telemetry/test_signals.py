@@ -25,7 +25,7 @@ from starlette.responses import Response
 
 import hedgerow_grpc
 import hedgerow_http
-from hedgerow import Breaker, Hedge, Policy, Retry, Shedding
+from hedgerow import Breaker, Budget, Hedge, Policy, Retry, Shedding
 from hedgerow._base import shared
 from hedgerow._telemetry.labels import LABEL_SETS
 from protos.witness_pb2 import Note
@@ -162,14 +162,19 @@ async def test_no_secret_reaches_a_span_metric_or_log(adapter, connect, witness,
 @pytest.mark.parametrize("adapter", ["grpc-plain", "grpc-aio", "httpx-async", "requests"])
 async def test_client_metrics(adapter, connect, witness, meters):
     witness.script(Step(delay=5), OK, then=DOWN)
-    policy = Policy(retry=Retry(initial_backoff=0), hedge=Hedge(delay=0.3), breaker=Breaker(consecutive=1))
+    policy = Policy(
+        retry=Retry(initial_backoff=0),
+        hedge=Hedge(delay=0.3),
+        breaker=Breaker(consecutive=1),
+        budget=Budget(ratio=0.1),
+    )
     client = connect(policy, meter_provider=meters.provider, target="stock")
     for _ in range(3):
         await client.read()
     assert meters.by("hedgerow.attempts", "hedgerow.attempt.kind") == {"first": 2, "hedge": 1, "retry": 2}
     assert meters.by("hedgerow.give_ups", "hedgerow.call.stop_reason") == {"attempts": 1, "breaker": 1}
     assert meters.by("hedgerow.hedges.won", "hedgerow.target") == {"stock": 1}
-    assert meters.by("hedgerow.budget.remaining", "hedgerow.target")["stock"] == pytest.approx(7.14)
+    assert meters.by("hedgerow.budget.remaining", "hedgerow.target")["stock"] == pytest.approx(7.1)
     assert meters.by("hedgerow.breaker.state", "hedgerow.replica")[witness.address] == 2
     if adapter in adapters.GRPC:
         assert meters.by("rpc.client.call.duration", "rpc.status_code") == {"OK": 1, "UNAVAILABLE": 2}
