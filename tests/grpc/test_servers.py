@@ -1,6 +1,7 @@
 """What is particular to the gRPC servers."""
 
 import asyncio
+import threading
 import time
 import types
 
@@ -262,3 +263,23 @@ def test_repeats_of_a_key_are_read_up_to_a_limit():
     details = types.SimpleNamespace(method="/test.Test/Do", invocation_metadata=metadata)
     served = Served(Server("grpc"), details, grpc.unary_unary_rpc_method_handler(print))
     assert served.hedgerow.previous_attempts == 1
+
+
+async def test_a_read_that_learns_from_check_that_its_caller_left_is_no_server_error(spans, caplog):
+    started = threading.Event()
+
+    def read(request, context):
+        started.set()
+        while True:
+            hedgerow.check()
+            time.sleep(0.005)
+
+    handlers = {"Read": grpc.unary_unary_rpc_method_handler(read)}
+    options = {"safety": {"test.Test/Read": "read"}, "tracer_provider": spans.provider}
+    async with grpc_serving("grpc", handlers, **options) as channel:
+        call = channel.unary_unary("/test.Test/Read")(b"", timeout=20)
+        await eventually(started.is_set)
+        call.cancel()
+        await eventually(lambda: spans.ended)
+    assert spans.ended[0].attributes["rpc.status_code"] == "CANCELLED" and spans.ended[0].status.is_ok
+    assert not caplog.records

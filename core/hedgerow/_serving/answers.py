@@ -7,17 +7,11 @@ from typing import NamedTuple
 from hedgerow._base import wire
 from hedgerow._base.errors import DeadlineExceeded
 from hedgerow._base.outcome import Status, Trouble, marked
-from hedgerow._telemetry.log import logger
+from hedgerow._telemetry import summaries
 from hedgerow._telemetry.providers import type_name
 
 Pairs = Sequence[tuple[str, str]]
 
-# Answers that blame the caller. No call that the handler made explains them.
-CALLERS_FAULT: set[Status] = {
-    *(status for status in range(400, 500) if status not in (408, 424, 429)),
-    *("INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "FAILED_PRECONDITION"),
-    *("OUT_OF_RANGE", "UNIMPLEMENTED", "UNAUTHENTICATED", "ABORTED"),
-}
 HINTS = frozenset({wire.RETRY_AFTER, wire.RETRY_AFTER_MS, wire.PUSHBACK})
 STOPS = frozenset({wire.SHOULD_RETRY, wire.PUSHBACK})
 ABOUT_REFUSAL = frozenset({wire.UNPROCESSED, wire.REFUSED})
@@ -94,4 +88,8 @@ def log_uncaught(name: str, consequence: str, error: BaseException) -> None:
         f'\n  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
         for frame, line in traceback.walk_tb(error.__traceback__)
     )
-    logger.warning("%s raised %s, and %s%s", name, type_name(error), consequence, frames)
+    kind = type_name(error)
+    message = "%s raised %s, and %s%s"
+    summaries.warn(
+        (name, kind, frames), message, name, kind, consequence, frames, fields={"error.type": kind}
+    )

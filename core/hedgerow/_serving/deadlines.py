@@ -82,9 +82,9 @@ class HandlerTime(Hop):
         return current_scope.get().detached
 
     @property
-    def timed_out(self) -> bool:
-        """Whether the time ran out by itself, and not because the caller left early."""
-        return self.expired() and self._left_at != self.deadline
+    def left_early(self) -> bool:
+        """Whether the deadline ended because the caller left, and not by itself."""
+        return self._left_at == self.deadline < NEVER
 
     @property
     def source(self) -> Source:

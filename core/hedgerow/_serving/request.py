@@ -9,7 +9,7 @@ from opentelemetry import context
 from hedgerow._base import clock, wire
 from hedgerow._base.clock import NEVER
 from hedgerow._base.errors import ConfigError
-from hedgerow._base.outcome import OUT_OF_TIME, RATE_LIMITED, Status, give_up_behind
+from hedgerow._base.outcome import CALLERS_FAULT, OUT_OF_TIME, RATE_LIMITED, Status, give_up_behind
 from hedgerow._policy.settings import Safety
 from hedgerow._runtime.scope import Scope, current_scope, leave
 from hedgerow._serving import answers, spans
@@ -209,7 +209,7 @@ class Request(HandlerTime):
 
     def _advice(self, status: Status, error: BaseException | None) -> tuple[float | None, bool]:
         """The wait and the stop to pass on with a failed answer."""
-        if status in answers.CALLERS_FAULT:
+        if status in CALLERS_FAULT:
             return None, False
         if cause := give_up_behind(self.error or error):
             return cause.wait, cause.stop
@@ -238,7 +238,8 @@ class Request(HandlerTime):
             return None
         down = answers.DEPENDENCY_DOWN if self._may_be_repeated() else answers.WRITE_FAILED
         answer = self._in_handlers_place(answers.TOO_LATE if trouble == "deadline" else down, error)
-        answers.log_uncaught(self._name, f"its answer is {answer.status}", error)
+        if not (trouble == "deadline" and self.left_early):  # as every hedge's loser does
+            answers.log_uncaught(self._name, f"its answer is {answer.status}", error)
         return answer
 
     def log_unheard(self, error: BaseException) -> None:
@@ -292,6 +293,8 @@ class Request(HandlerTime):
             name: A better name for the span, now that the route is known.
         """
         if self._telemetry is not None:
+            if status in OUT_OF_TIME and self.left_early:
+                status = "CANCELLED" if self._server.protocol == "grpc" else 499
             self._telemetry.end(status, error, route, name, shed=self._shed, replayed=self.replayed)
 
     def end(self, status: Status | None, *, cancelled: bool = False) -> None:

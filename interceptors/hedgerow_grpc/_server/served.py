@@ -127,7 +127,7 @@ class Served:
         status = self._status("CANCELLED")
         request.responding(own=False)
         if (caller_left or cancelled) and not self._aborted:
-            request.record("DEADLINE_EXCEEDED" if request.timed_out else "CANCELLED")
+            request.record("DEADLINE_EXCEEDED" if request.expired() else "CANCELLED")
         else:
             request.record(status)
         request.end(status, cancelled=cancelled)
