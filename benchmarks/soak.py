@@ -4,6 +4,8 @@ Three replicas, each a process with Hedgerow's gRPC and ASGI servers, stall or f
 halfway. Memory is read at rest, after a tenth of the calls and after all of them. Whatever any process writes
 to stderr is a stray record, but for one that grpcio's aio server also writes without Hedgerow. The exit
 status is 1 if a check fails.
+
+Then each HTTP client has three times more callers than connections, which time out, hedge and cancel.
 """
 
 import argparse
@@ -44,6 +46,7 @@ from hedgerow import Breaker, Hedge, Policy
 from protos.witness_pb2 import Note
 from protos.witness_pb2_grpc import WitnessStub, add_WitnessServicer_to_server
 from tests.support import Stopwatch, adapters
+from tests.support.pools import churn
 
 CALLERS = 64
 DEADLINE = 3.0
@@ -60,6 +63,8 @@ MB = 1_000_000
 CHUNK = Note(text="big", padding=bytes(100_000))
 CHUNKS = 10_000
 HEDGED_AT_ONCE = 200
+POOL = 10
+POOL_SECONDS = 10
 
 GRPC_SHAPES = ("Read", "Read", "Put", "Write", "Download", "Upload", "Append", "Chat")
 HTTP_SHAPES = ("GET", "GET", "PUT", "POST", "stream")
@@ -480,6 +485,21 @@ async def streams_and_hedges(replica):
         await client.close()
 
 
+async def pools():
+    for name, http2 in itertools.product(adapters.HTTP, (False, True)):
+        if http2 and name not in adapters.HTTPX:
+            continue
+        results = await churn(name, POOL, POOL_SECONDS, http2)
+        whole = results.pop("whole pool")
+        counts = ", ".join(f"{count:,} {result}" for result, count in sorted((+results).items()))
+        yield check(
+            f"Calls at once after {POOL_SECONDS} s of timeouts, {name}, HTTP/{2 if http2 else 1.1}",
+            f"{whole} (after {counts})",
+            f"{POOL}, and no other error",
+            whole == POOL and set(+results) <= {"answered", "timed out", "cancelled"},
+        )
+
+
 async def soak(calls, ledger):
     provider, spans = TracerProvider(), SpanCount()
     provider.add_span_processor(spans)
@@ -489,14 +509,16 @@ async def soak(calls, ledger):
     barrier = threading.Barrier(CALLERS)
     await asyncio.gather(*(asyncio.to_thread(barrier.wait) for _ in range(CALLERS)))
 
-    replicas = [ReplicaProcess(seed, ledger) for seed in range(3)]
     print("| Check | Measured | Limit | Result |\n|---|---|---|---|")
-    passed = [row async for row in mixed_calls(calls, replicas, ledger, spans)]
-    passed += [row async for row in streams_and_hedges(replicas[0])]
-    for replica in replicas:
-        replica.child.kill()
-        replica.child.communicate()
-    return all(passed)
+    passed = []
+    if calls:
+        replicas = [ReplicaProcess(seed, ledger) for seed in range(3)]
+        passed += [row async for row in mixed_calls(calls, replicas, ledger, spans)]
+        passed += [row async for row in streams_and_hedges(replicas[0])]
+        for replica in replicas:
+            replica.child.kill()
+            replica.child.communicate()
+    return all(passed + [row async for row in pools()])
 
 
 @contextlib.contextmanager
@@ -516,7 +538,7 @@ def stderr_lines():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--calls", type=int, default=100_000, help="0 runs only the checks of HTTP pools")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     logging.basicConfig()

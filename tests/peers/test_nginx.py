@@ -74,3 +74,18 @@ async def test_a_wait_that_does_not_fit_is_not_slept(limited, spans):
     watch = Stopwatch()
     assert (await client.read()).answer == "rate_limited"
     assert watch.seconds < 10 and statuses(spans) == [200, 429]
+
+
+@pytest.mark.parametrize("adapter", ["httpx-async", "httpx2-async"])
+async def test_reads_ride_out_nginxs_routine_goaway(adapter, launch, connect, witness, tmp_path):
+    port, path = free_port(), tmp_path / "nginx.conf"
+    text = CONFIGURATION.format(port=f"{port} http2", rate="1r/s", hint="", upstream=witness.address)
+    path.write_text(
+        text.replace("limit_req zone=callers;", "").replace("server {", "server { keepalive_requests 25;")
+    )
+    launch(program("nginx", "/usr/sbin"), "-p", tmp_path, "-c", path, "-e", "stderr")
+    await asyncio.to_thread(wait_for_port, port)
+    plain = adapters.plain_http_client(adapter, http1=False, http2=True)
+    client = connect(Policy(timeout=10), to=[f"http://127.0.0.1:{port}"], client=plain)
+    replies = [reply for _ in range(30) for reply in await asyncio.gather(*(client.read() for _ in range(4)))]
+    assert [reply.error for reply in replies if reply.answer != "ok"] == []

@@ -1,0 +1,144 @@
+"""A client that was intercepted at import still works with the tools of its users' tests."""
+
+import copy
+import pickle
+import sys
+import types
+from unittest import mock
+
+import freezegun
+import httpx
+import psutil
+import pytest
+import requests
+import requests_mock
+import respx
+
+import hedgerow
+from hedgerow import ConfigError, Policy
+from hedgerow_http import intercept_client
+from tests.support import adapters
+from tests.support.adapters import plain_http_client
+from tests.support.witness import DOWN, HANG
+
+on_requests = pytest.mark.parametrize("adapter", ["requests"])
+
+
+@pytest.fixture(params=adapters.HTTP)
+def adapter(request):
+    return request.param
+
+
+async def test_a_frozen_clock_stops_neither_a_retry_nor_a_deadline(connect, witness):
+    client = connect(Policy(timeout=1, attempt_timeout=0.2))
+    witness.script(DOWN, HANG)
+    with freezegun.freeze_time("2030-01-01", real_asyncio=True, ignore=["tests.support"]):
+        assert ((await client.read()).answer, witness.count) == ("ok", 3)
+
+
+async def test_a_retry_ends_when_the_event_loops_clock_is_frozen_too(connect, witness):
+    client = connect(Policy(timeout=5))
+    witness.script(DOWN)
+    with freezegun.freeze_time("2030-01-01", ignore=["tests.support"]):
+        assert ((await client.read()).answer, witness.count) == ("ok", 2)
+
+
+@pytest.mark.parametrize("adapter", ["httpx", "httpx-async"])
+@pytest.mark.parametrize("using", ["httpcore", "httpx"])
+async def test_respx(connect, witness, using):
+    client = connect(Policy(timeout=5))
+    with respx.mock(using=using) as router:
+        router.post("/write").respond(text="mocked")
+        router.get("/read").side_effect = [httpx.Response(503), httpx.Response(200, text="retried")]
+        assert [(await client.write()).text, (await client.read()).text] == ["mocked", "retried"]
+    assert ((await client.write("real")).text, witness.count) == ("real", 1)
+
+
+@on_requests
+async def test_requests_mock(connect, witness):
+    client = connect(Policy(timeout=5))
+    with requests_mock.Mocker() as mocker:
+        mocker.post("/write", text="mocked")
+        mocker.get("/read", [{"status_code": 503}, {"text": "retried"}])
+        assert [(await client.write()).text, (await client.read()).text] == ["mocked", "retried"]
+    with requests_mock.Mocker(session=client.client) as mocker:
+        mocker.post("/write", text="mocked")
+        assert (await client.write()).text == "mocked"
+    witness.script(DOWN)
+    assert ((await client.read("real")).text, witness.count) == ("real", 2)
+
+
+async def test_a_method_that_is_patched_on_the_class_later_is_used(adapter, connect, witness):
+    client, library = connect(), adapters.library_of(adapter)
+    kind = library.Session if adapter == "requests" else type(client.client)
+    name = "_request" if adapter == "aiohttp" else "send"
+    with mock.patch.object(kind, name, side_effect=KeyError), pytest.raises(KeyError):
+        await client.write()
+    assert witness.count == 0
+
+
+@on_requests
+def test_a_session_keeps_its_public_ways(witness):
+    class Own(requests.adapters.HTTPAdapter):
+        pass
+
+    session, own = intercept_client(requests.Session(), Policy(timeout=5)), Own()
+    session.mount("http://", own)
+    assert session.get_adapter(witness.address) is own
+    response = session.get(witness.address)
+    witness.script(DOWN)
+    assert response.connection.send(response.request, False, 5).ok
+    for same in (copy.copy(session), pickle.loads(pickle.dumps(intercept_client(requests.Session())))):
+        assert type(same) is requests.Session and same.headers == session.headers
+
+
+@on_requests
+@pytest.mark.parametrize("ends", ["closed", "dropped"])
+def test_a_session_that_ends_closes_its_sockets_at_once(witness, ends):
+    def sockets():
+        return [each for each in psutil.Process().net_connections() if each.raddr[1:] == (witness.port,)]
+
+    session = intercept_client(requests.Session(), Policy(timeout=5))
+    session.get(witness.address)
+    assert sockets()
+    if ends == "closed":
+        session.close()
+    else:
+        del session
+    assert not sockets()
+
+
+async def test_a_library_without_what_we_need_is_refused_at_once(adapter, monkeypatch):
+    plain = plain_http_client(adapter)
+    with monkeypatch.context() as patch:
+        if adapter == "requests":
+            patch.delattr(requests.adapters.HTTPAdapter, "build_connection_pool_key_attributes")
+        elif adapter == "aiohttp":
+            patch.delattr(plain, "_middlewares")
+        else:
+            patch.delattr(plain._transport._pool, "_requests")
+        with pytest.raises(ConfigError, match=r"cannot be intercepted.*install"):
+            intercept_client(plain)
+    await adapters.HttpAdapter(adapter, [""], None, client=plain).close()
+
+
+def test_httpx_1_is_refused_and_does_not_stand_in_the_way_of_others(monkeypatch):
+    library = types.ModuleType("httpx")
+    library.Client = type("Client", (), {})
+    monkeypatch.setitem(sys.modules, "httpx", library)
+    intercept_client(requests.Session())
+    with pytest.raises(ConfigError, match="version of httpx"):
+        intercept_client(library.Client())
+
+
+async def test_a_call_is_described_from_its_text(connect, witness):
+    describe = connect(
+        {"GET /items/*": Policy(timeout=7)}, replicas=[witness.address]
+    ).client._hedgerow_describe
+    for text in ("GET /items/7?a=b", f"GET {witness.address}/items/7"):
+        client, description = describe(text)
+        assert client.policy_for(description.operation, description.path).timeout == 7
+        assert description.operation.target == witness.address
+    for text in ("/items/7", "GET", "GET items", "GET http://a:b/", None):
+        with pytest.raises(hedgerow.ConfigError):
+            describe(text)
