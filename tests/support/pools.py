@@ -131,8 +131,8 @@ async def churn(name, size, seconds, http2=False):
         client = adapters.HttpAdapter(name, [server.address], policy, client=pooled(name, size, http2))
 
         async def call(text):
-            path = draw.choice(["/hang", "/after/0", "/after/5", "/after/30"])
-            with hedgerow.deadline(0.1 * draw.random()):
+            path = draw.choice(["/hang", *["/after/0", "/after/5", "/after/30"] * 2])
+            with hedgerow.deadline(0.4 * draw.random()):
                 task = asyncio.create_task(client.read(path=path, headers={"x-text": text}))
             if name in adapters.ASYNC and draw.random() < 0.3:
                 await asyncio.wait([task], timeout=0.05 * draw.random() ** 3)

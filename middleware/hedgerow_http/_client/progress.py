@@ -14,14 +14,14 @@ _NOTICEABLE = 0.005
 # Libraries take zero to mean no limit, or no blocking.
 _SHORTEST = 0.0001
 # Longer limits overflow a socket's.
-_LONGEST = 9_999_999.0
+LONGEST = 9_999_999.0
 
 
 def shrunk(own: float | None, left: float) -> float | None:
     """A library's own limit, made to end within `left` seconds."""
     if left == math.inf or (own is not None and own < left):
         return own
-    return min(max(left, _SHORTEST), _LONGEST)
+    return min(max(left, _SHORTEST), LONGEST)
 
 
 class Progress:

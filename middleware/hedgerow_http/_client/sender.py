@@ -161,7 +161,7 @@ class HttpSender(Sender):
 
     def classify(self, attempt: Attempt, error: Exception) -> Failure:
         kind, unsent = self.error_kind(error)
-        late = attempt.time_left() <= 0 and (kind != "local" or type(error) is DeadlineExceeded)
+        late = type(error) is DeadlineExceeded or (kind != "local" and attempt.time_left() <= 0)
         if late or (kind == "timeout" and attempt.nearly_expired()):
             failure = self.timed_out(attempt, "no response came in time", unsent)
             failure.error.__cause__ = error

@@ -11,25 +11,28 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import selectors
+import ssl
 import threading
 import types
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
 from hedgerow_http._client.patching import require, wrap
-from hedgerow_http._client.progress import current_progress, shrunk
+from hedgerow_http._client.progress import LONGEST, current_progress, shrunk
 
 _Result = TypeVar("_Result")
 
 _CONNECTION_PARTS = (
     *("_h2_state", "_events", "_used_all_stream_ids", "_read_lock", "_read_exception", "_connection_error"),
-    *("_read_incoming_data", "_write_outgoing_data"),
+    *("_read_incoming_data", "_write_outgoing_data", "_write_exception", "_network_stream"),
 )
 _CANCEL = 0x8
 # A new connection takes about 100 steps without waiting. Code that never waits must still be cancelled.
 _MOST_STEPS = 256
-# For a blocking write of a reset, which only a full socket delays.
-_RESET_SECONDS = 1.0
+_SHORTEST_WRITE = 1.0
+_LONGEST_POLL = 2_000_000.0
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 # The event loop holds its tasks only weakly.
 _flushing: set[asyncio.Task[None]] = set()
@@ -152,21 +155,41 @@ class _TurnToRead:
 
 
 def _limited(name: str, seconds: float | None) -> object:
-    """All that httpcore's reads and writes use of a request."""
-    return types.SimpleNamespace(extensions={"timeout": {name: seconds}})
+    """All that httpcore's reads and writes use of a request. None would switch the shared socket's mode."""
+    return types.SimpleNamespace(extensions={"timeout": {name: seconds or LONGEST}})
+
+
+def _becomes_readable(stream: Any, seconds: float | None) -> bool:
+    """The socket's own timeout cannot be relied on, since each thread that writes sets it too."""
+    socket, tls = stream.get_extra_info("socket"), stream.get_extra_info("ssl_object")
+    if socket is None or socket.fileno() < 0 or isinstance(tls, ssl.SSLObject) or (tls and tls.pending()):
+        return True  # or it cannot be told, as for TLS inside a proxy's
+    with _Selector() as selector:
+        selector.register(socket, selectors.EVENT_READ)
+        return bool(selector.select(seconds and min(seconds, _LONGEST_POLL)))
 
 
 def _read(library: Any, connection: Any, read: Callable[[object], Any], request: Any) -> Any:
     own = request.extensions.get("timeout", {}).get("read")
     while (left := _time_left()) > 0:
-        if (limit := shrunk(own, left)) == own or connection._read_exception is not None:
+        if connection._read_exception is not None:
             return read(request)
-        try:
-            return read(_limited("read", limit))
-        except library.ReadTimeout:
-            connection._read_exception = None
-            connection._connection_error = connection._write_exception is not None
+        if _becomes_readable(connection._network_stream, limit := shrunk(own, left)):
+            try:
+                return read(_limited("read", limit))
+            except library.ReadTimeout:
+                connection._read_exception = None
+                connection._connection_error = connection._write_exception is not None
+        if limit == own:
+            connection._used_all_stream_ids = True  # it has been silent that long, so it gets no more
+            break
     raise library.ReadTimeout("timed out")
+
+
+def _write(connection: object, write: Callable[[object], None], request: Any) -> None:
+    """One that is cut short ends the connection, so it gets a while even when its own time is up."""
+    own = request.extensions.get("timeout", {}).get("write")
+    write(_limited("write", shrunk(own, max(_time_left(), _SHORTEST_WRITE))))
 
 
 _sharing = threading.Lock()
@@ -179,6 +202,7 @@ def share(connection: Any, library: Any) -> None:
             if isinstance(connection, library.HTTP2Connection):
                 connection._read_lock = _TurnToRead(connection._read_lock, library)
                 wrap(connection, "_read_incoming_data", functools.partial(_read, library), weak=True)
+                wrap(connection, "_write_outgoing_data", _write, weak=True)
 
 
 class Stream:
@@ -206,7 +230,7 @@ class Stream:
                     return
                 state.reset_stream(self._id, _CANCEL)
             if isinstance(connection._read_lock, _TurnToRead):
-                connection._write_outgoing_data(_limited("write", _RESET_SECONDS))
+                connection._write_outgoing_data(_limited("write", _SHORTEST_WRITE))
             else:
                 _flushing.add(task := asyncio.create_task(self._flush()))
                 task.add_done_callback(_flushing.discard)
