@@ -109,6 +109,17 @@ async def test_a_stream_runs_until_its_only_message_is_read(connect, witness, sp
     await eventually(expiring.done)
 
 
+@pytest.mark.parametrize("adapter", BLOCKING)
+async def test_closing_drops_the_message_that_was_read_ahead(connect, witness):
+    witness.script(Step(messages=1000, gap=0.05))
+    client = connect()
+    call = client.stub.Download(Note())
+    await ask(call.initial_metadata)
+    await client.close()
+    assert await ask(call.code) is grpc.StatusCode.CANCELLED
+    assert await drain(call) == [grpc.StatusCode.CANCELLED]
+
+
 @pytest.mark.parametrize("adapter", ASYNC)
 async def test_a_waiting_reader_gets_no_message_after_cancel(connect, witness):
     witness.script(then=Step(messages=100_000))

@@ -76,6 +76,8 @@ class Progress:
 
     def _winner_ended(self, rpc: BlockingRpc) -> None:
         error = None
+        if rpc.code() is grpc.StatusCode.CANCELLED and CLOSED in rpc.details() and self.cancel("closed"):
+            return  # an interceptor hears in no other way that its channel has closed
         if rpc.code() is not grpc.StatusCode.OK:
             error = rpc if isinstance(rpc, Exception) else LocalRpcError(rpc.code(), rpc.details(), rpc)
         elif not self.call.description.operation.response_streaming:
