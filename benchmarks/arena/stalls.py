@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-_TICK = 0.05
+_TICK, _LEAST_STALL = 0.05, 0.02
 
 
 class Stalls:
@@ -21,5 +21,5 @@ class Stalls:
         while True:
             due = time.monotonic() + _TICK
             await asyncio.sleep(_TICK)
-            if (late := time.monotonic() - due) > _TICK:
+            if (late := time.monotonic() - due) > _LEAST_STALL:
                 self.seconds += late
