@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 import time
 
 import httpx
 import pytest
+import trustme
 
 import hedgerow
 from hedgerow import Breaker, Hedge, Policy
@@ -107,6 +109,22 @@ async def test_a_hedge_wins_on_the_same_connection(adapter, connect, server):
         Policy(timeout=5, hedge=Hedge(delay=0.05)), [server.address], client=pooled(adapter, 1, True)
     )
     assert ((await client.read(path="/meet/2")).answer, server.connections) == ("ok", 1)
+
+
+@on_httpx
+async def test_http2_over_tls_goes_on_after_a_timeout(adapter, connect):
+    authority, serving = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(serving)
+    serving.set_alpn_protocols(["h2"])
+    with PoolServer(tls=serving) as server:
+        plain = adapters.plain_http_client(adapter, http2=True)
+        client = connect({"GET /hang": Policy(timeout=0.3)}, [server.address], client=plain)
+        write = asyncio.create_task(client.write(path="/meet/2"))
+        await eventually(lambda: server.paths)
+        assert isinstance((await client.read(path="/hang")).error, hedgerow.DeadlineExceeded)
+        long = {"x-text": "long" * 4000}
+        assert (await client.write(path="/meet/2", headers=long)).text == long["x-text"]
+        assert (await write).response.http_version == "HTTP/2"
 
 
 @on_httpx

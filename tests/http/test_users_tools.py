@@ -1,5 +1,7 @@
 """A client that was intercepted at import still works with the tools of its users' tests."""
 
+import asyncio
+import contextlib
 import copy
 import pickle
 import sys
@@ -13,12 +15,14 @@ import pytest
 import requests
 import requests_mock
 import respx
+from aiohttp import web
 
 import hedgerow
 from hedgerow import ConfigError, Policy
 from hedgerow_http import intercept_client
 from tests.support import adapters
 from tests.support.adapters import plain_http_client
+from tests.support.servers import aiohttp_serving
 from tests.support.witness import DOWN, HANG
 
 on_requests = pytest.mark.parametrize("adapter", ["requests"])
@@ -90,6 +94,75 @@ def test_a_session_keeps_its_public_ways(witness):
     assert response.connection.send(response.request, False, 5).ok
     for same in (copy.copy(session), pickle.loads(pickle.dumps(intercept_client(requests.Session())))):
         assert type(same) is requests.Session and same.headers == session.headers
+    assert type(type(session)()) is requests.Session
+
+
+@on_requests
+async def test_a_write_that_an_adapter_sends_by_hand_is_not_repeated(connect, witness):
+    class ByHand(requests.adapters.HTTPAdapter):
+        def send(self, request, **options):
+            with contextlib.closing(self.get_connection_with_tls_context(request, True)._get_conn()) as own:
+                own.putrequest("POST", "/")
+                own.endheaders()
+                own.sock.recv(1)
+            raise requests.ConnectionError
+
+    plain = requests.Session()
+    plain.mount("http://", ByHand())
+    assert ((await connect(client=plain).write()).answer, witness.count) == ("error", 1)
+
+
+@pytest.mark.parametrize("status", [200, 404])
+async def test_bodies_of_every_framing_arrive_as_they_do_without_hedgerow(connect, status):
+    text, ports = "some text " * 2000, set()
+
+    async def answer(request):
+        ports.add(request.transport.get_extra_info("peername")[1])
+        response = web.Response(
+            status=status, text="" if "empty" in request.path else text + await request.text()
+        )
+        if "gzip" in request.path:
+            response.enable_compression(web.ContentCoding.gzip)
+        if "chunked" in request.path:
+            response.enable_chunked_encoding()
+        return response
+
+    app = web.Application()
+    app.router.add_route("*", "/{any}", answer)
+    async with aiohttp_serving(app) as origin:
+        client = connect(Policy(timeout=10), to=[origin])
+        for path in ("/plain", "/gzip", "/chunked", "/gzip-chunked"):
+            assert (await client.read(path=path)).text == text
+        assert [(await client.call("HEAD", "", "/plain")).text, (await client.read(path="/empty")).text] == [
+            "",
+            "",
+        ]
+        assert (await client.put("!", headers={"expect": "100-continue"})).text == f"{text}!"
+        await client.close()
+    assert len(ports) == 1
+
+
+@pytest.mark.parametrize("adapter", ["aiohttp", "httpx"])
+async def test_a_websocket_outlasts_the_limit_on_its_handshake(adapter, connect):
+    async def late(request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        await asyncio.sleep(0.7)
+        await socket.send_str("late")
+        return socket
+
+    app = web.Application()
+    app.router.add_get("/", late)
+    async with aiohttp_serving(app) as origin:
+        client = connect(Policy(timeout=0.5), to=[origin])
+        if adapter == "aiohttp":
+            async with client.client.ws_connect(origin) as socket:
+                assert await socket.receive_str() == "late"
+        else:
+            headers = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
+            response = await client.open(headers={**headers, "sec-websocket-key": "A" * 22 + "=="})
+            assert b"late" in await asyncio.to_thread(response.extensions["network_stream"].read, 100)
+            await client.shut(response)
 
 
 @on_requests

@@ -24,8 +24,8 @@ class PoolServer:
     /hang never answers, /after/MS waits, and /meet/N answers once N such requests are there at once.
     """
 
-    def __init__(self, streams=100):
-        self.streams = streams
+    def __init__(self, streams=100, tls=None):
+        self.streams, self._tls = streams, tls
         self.connections = self.resets = self.protocol_errors = 0
         self.paths = collections.Counter()
         self._broken = (0, None)
@@ -48,8 +48,8 @@ class PoolServer:
 
     async def _serve(self, started):
         self._loop, self._stop, self._tasks = asyncio.get_running_loop(), asyncio.Event(), set()
-        server = await asyncio.start_server(self._talk, "127.0.0.1", 0, backlog=1024)
-        self.address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        server = await asyncio.start_server(self._talk, "127.0.0.1", 0, backlog=1024, ssl=self._tls)
+        self.address = f"{'https' if self._tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         started.set()
         await self._stop.wait()
         server.close()

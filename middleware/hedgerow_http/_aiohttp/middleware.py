@@ -100,6 +100,8 @@ class _Sender(HttpSender, AsyncSender):
         if self._body == "rewindable" and self._sent is not None:
             await self._sent.close()  # the last attempt must have let go of the file
         self._sent = request = self._prepare(progress)
+        if type(request).send is not ClientRequest.send:  # it may not say when it sends
+            progress.stage = "sent"
         token = current_progress.set(progress)
         try:
             response = await self._handler(request)

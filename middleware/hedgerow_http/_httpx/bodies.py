@@ -21,6 +21,8 @@ class Body(StreamedBody):
     def __init__(self, sender: HttpSender, progress: PoolProgress, stream: Any, status: int) -> None:
         self._sender, self._progress, self._stream = sender, progress, stream
         self.ahead: list[bytes] = []
+        if status == 101 and progress.deadline is not None:
+            progress.deadline.cancel()  # the socket now belongs to another protocol
         if sender.answered(progress, status):
             self._room, self._until = float(READ_AHEAD_BYTES), now() + READ_AHEAD_SECONDS
         else:

@@ -87,6 +87,7 @@ def _get_connection(pool: object, get: Callable[..., Any], timeout: float | None
         vars(connection)[_DEADLINE] = progress.deadline
         wrap(connection, "_new_conn", _connect, weak=True)
         wrap(connection, "request", _request, weak=True)
+        wrap(connection, "putrequest", _put_request, weak=True)
     else:  # a recording tool's stand-in, which will not say when it sends
         progress.sending(())
     return connection
@@ -129,6 +130,13 @@ def _request(connection: Any, request: Callable[..., None], *args: object, **kwa
         if fresh := progress.sending(headers.values()):
             kwargs["headers"] = {**headers, **fresh}
     request(*args, **kwargs)
+
+
+def _put_request(connection: object, put: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """An adapter may write its request by hand, which must not pass for one that was never sent."""
+    if (progress := _progress()) and progress.unsent:
+        progress.stage = "sent"
+    put(*args, **kwargs)
 
 
 def holds_a_connection(response: requests.Response) -> bool:

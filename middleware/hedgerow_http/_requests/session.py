@@ -183,6 +183,10 @@ class _Session(requests.Session):
 
     _hedgerow: HttpClient
 
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        """`type(session)()` makes a plain session."""
+        return cls.__bases__[-1](*args, **kwargs)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A copy keeps only what requests lists, and so is a plain session."""
         return object.__new__, (type(self).__bases__[-1],), self.__getstate__()

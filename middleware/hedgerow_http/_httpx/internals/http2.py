@@ -110,7 +110,7 @@ class _SharedState:
         self._locked(self.state.send_data, stream_id, data)
 
     def get_next_available_stream_id(self) -> int:
-        """h2 counts a number as taken only once its headers are sent, so the lock is kept until then."""
+        """A number is taken only once its headers are sent, so the lock is kept until its stream is open."""
         with self.lock:
             stream_id: int = self.state.get_next_available_stream_id()
             if self._opening is None and current_progress.get() is not None:
@@ -121,12 +121,20 @@ class _SharedState:
     def send_headers(self, stream_id: int, *args: object, **kwargs: object) -> None:
         try:
             self._locked(self.state.send_headers, stream_id, *args, **kwargs)
+        except BaseException:
+            self.opened(stream_id)
+            raise
+
+    def increment_flow_control_window(self, size: int, stream_id: int | None = None) -> None:
+        """httpcore's last step in opening a stream, which fails if another thread has read its end."""
+        try:
+            self._locked(self.state.increment_flow_control_window, size, stream_id)
         finally:
             self.opened(stream_id)
 
-    def opened(self, stream_id: int) -> None:
+    def opened(self, stream_id: int | None) -> None:
         with self.lock:
-            if self._opening == stream_id:
+            if stream_id is not None and self._opening == stream_id:
                 self._opening = None
                 self.state.highest_outbound_stream_id = max(self.state.highest_outbound_stream_id, stream_id)
                 self.lock.release()

@@ -25,7 +25,7 @@ from hedgerow_http._httpx.internals import http2
 
 _LIBRARIES = {"httpcore": "1.0.9 or a later 1.x", "httpcore2": "2.18 or a later 2.x"}
 _POOL_PARTS = (
-    *("_requests", "_connections", "_optional_thread_lock", "_network_backend", "_http2"),
+    *("_requests", "_connections", "_optional_thread_lock", "_network_backend", "_http1", "_http2"),
     *("_assign_requests_to_connections", "_close_connections"),
 )
 # How many of a user's transports may wrap one another.
@@ -183,16 +183,19 @@ class _Place:
 
     def _connected(self, details: dict[str, Any]) -> None:
         self._before_tls = details["return_value"]
-        self._hold(self._before_tls)
+        if self.progress.pool._http1:  # else other requests may be waiting to share it
+            self._hold(self._before_tls)
+
+    def _secured(self, details: dict[str, Any]) -> None:
+        self._hold(None)
 
     def _multiplexing(self, details: dict[str, Any]) -> None:
-        self._hold(None)  # the socket is every stream's
         http2.share(self._connection(), self._queue.library)
 
     def _sending(self, details: dict[str, Any]) -> None:
         request, progress, library = details["request"], self.progress, self._queue.library
         if request.method == b"CONNECT" and self.entry.request.method != b"CONNECT":
-            return
+            return self._hold(getattr(self._connection(), "_network_stream", None))
         if "stream_id" in details:
             self._multiplexing(details)
             self._stream = http2.Stream(self._connection(), details["stream_id"], request)
@@ -226,6 +229,7 @@ _STEPS = {
     "start_tls.started": _Place._connecting,
     "connect_tcp.complete": _Place._connected,
     "connect_unix_socket.complete": _Place._connected,
+    "start_tls.complete": _Place._secured,
     "send_connection_init.complete": _Place._multiplexing,
     "send_request_headers.started": _Place._sending,
     "response_closed.started": _Place._closing,
