@@ -1,12 +1,13 @@
 """Everyday trouble at full scale, in virtual time: the work gets done, at close to the least load."""
 
+import collections
 import random
 
 import pytest
 
 from hedgerow import Breaker, Budget, Policy, RateLimit, Retry
 from hedgerow._base.outcome import OK, Outcome
-from hedgerow._targets import line
+from hedgerow._targets import lines
 from tests.support.engines import World, route_of
 
 DOWN = Outcome("status", 503)
@@ -160,6 +161,73 @@ def test_workers_wait_out_a_rate_limit(rate_limit, load):
     assert world.success == 1 and world.load <= load and max(run.finished for run in world.runs) <= 10
 
 
+def fixed_window(calls, seconds, hint, work=0.005):
+    used = collections.Counter()
+
+    def serve(run, attempt):
+        used[window := attempt.started // seconds] += 1
+        return (work, OK) if used[window] <= calls else (0.002, Outcome("status", 429, wait=hint))
+
+    return serve
+
+
+@pytest.mark.parametrize("rate_limit", [None, RateLimit()])
+@pytest.mark.parametrize(("hint", "work"), [(None, 0.005), (0, 0.005), (1, 0.005), (1, 9)])
+def test_a_quota_by_the_minute_is_waited_out_whatever_its_hint(hint, work, rate_limit):
+    world = batch(fixed_window(60, 60, hint, work), 150, 150, Policy(rate_limit=rate_limit), timeout=140)
+    assert world.success == 1 and world.load < 2.8
+
+
+def test_a_quota_that_never_refills_is_given_up_on_after_a_minute():
+    world = batch(fixed_window(50, 9999, None), 150, 150, timeout=600)
+    assert all(65 < run.seconds < 70 and run.engine.reason == "attempts" for run in world.runs if not run.ok)
+
+
+@pytest.mark.parametrize("hint", [None, 0])
+@pytest.mark.parametrize(("rate", "burst", "calls", "load"), [(50, 5, 300, 2.7), (10, 1, 60, 4.2)])
+def test_with_no_hint_the_wait_shrinks_to_what_the_limiter_needs(hint, rate, burst, calls, load):
+    bucket, refusal = Bucket(rate, burst), Outcome("status", 429, wait=hint)
+    world = batch(lambda run, attempt: (0.005, OK if bucket.take(attempt.started) else refusal), calls, calls)
+    assert world.success == 1 and world.load <= load and world.runs[-1].finished < 3 * calls / rate
+
+
+def test_calls_that_are_always_refused_do_not_fail_those_behind_them():
+    serve = quota(10)
+    world = World(lambda run, attempt: (0.001, LIMITED) if run in doomed else serve(run, attempt))
+    route = route_of(Policy())
+    doomed = [world.call(route, 0, 25) for _ in range(3)]
+    others = [world.call(route, 0, 25) for _ in range(60)]
+    assert world.play().load < 2.5 and all(run.ok for run in others)
+
+
+def test_a_slow_first_refusal_does_not_slow_the_line():
+    serve = fixed_window(10, 1, 1, work=4)
+
+    def on_new_connections(run, attempt):
+        seconds, outcome = serve(run, attempt)
+        return seconds + 2 * (attempt.number == 1), outcome
+
+    assert batch(on_new_connections, 100, 100).success == 1
+
+
+def test_a_long_wait_at_one_endpoint_does_not_fail_a_call_that_was_told_a_short_one():
+    def serve(run, attempt):
+        refusal = Outcome("status", 429, wait=25 if run is search else 1)
+        return 0.005, refusal if attempt.number == 1 else OK
+
+    world, route = World(serve), route_of(Policy())
+    search, other = world.call(route, 0, 40), world.call(route, 1, 10)
+    assert world.play().success == 1 and other.seconds < 1.3 and search.seconds > 25
+
+
+def test_different_rates_are_paced_apart():
+    world = World(lambda run, attempt: (0.005, OK))
+    for rate in (1, 50):
+        route = route_of(Policy(rate_limit=RateLimit(rate=rate)))
+        runs = [world.call(route, 0, 25) for _ in range(10)]
+    assert world.play().success == 1 and max(run.seconds for run in runs) < 0.2
+
+
 def test_one_tenants_rate_limit_never_delays_another():
     world, route = World(lambda run, attempt: (0.005, OK if run.tenant else LIMITED)), route_of(Policy())
     for number in range(1200):
@@ -197,7 +265,7 @@ def test_some_calls_never_join(options):
 
 
 def test_a_full_line_gives_the_last_answer_at_once(monkeypatch):
-    monkeypatch.setattr(line, "LONGEST_LINE", 10)
+    monkeypatch.setattr(lines, "LONGEST_LINE", 10)
     turned_away = [run for run in batch(quota(20), 50, 50).runs if not run.ok]
     assert len(turned_away) == 20
     assert all(run.engine.reason == "line_full" and run.seconds < 0.01 for run in turned_away)

@@ -20,7 +20,9 @@ def route_of(policy, safety="read", replicas=1, *, protocol="function", target="
 
 
 def engine_of(route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, in_handler=False):
-    caller = types.SimpleNamespace(wake=wake, tenant=lambda: tenant, holds_a_request=in_handler)
+    caller = types.SimpleNamespace(
+        wake=wake, tenant=lambda: tenant, loop=lambda: None, holds_a_request=in_handler
+    )
     return Engine(route, deadline, inherited, caller)
 
 

@@ -11,12 +11,13 @@ import pytest
 import hedgerow
 from hedgerow import Policy, RateLimit, Retry
 from hedgerow._targets.target import target_named
+from hedgerow.adapter import AsyncSender, Call, Client, Description, Operation, Outcome, Reply, run_async
 from tests.support import adapters, eventually
 from tests.support.witness import DOWN, HANG, OK, Step
 
 
 def waiting(target):
-    return sum(len(line.waiting) for line in list(target_named(target).lines.open.values()))
+    return sum(line.waiting for line in list(target_named(target).lines.open.values()))
 
 
 async def test_a_batch_that_is_rate_limited_once_all_succeeds(connect, witness):
@@ -108,6 +109,45 @@ def test_one_line_serves_threads_and_event_loops():
         loops = [pool.submit(asyncio.run, many(prefix)) for prefix in "ab"]
         assert list(pool.map(blocking, range(20))) == list(range(20))
     assert [len(loop.result()) for loop in loops] == [20, 20]
+
+
+@pytest.mark.parametrize("fate", ["stopped", "closed"])
+def test_a_loop_that_no_longer_runs_holds_up_nobody(fate):
+    blocking, awaiting = throttled_once(0.1)
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    tasks = [loop.create_task(awaiting(number)) for number in range(500)]
+    loop.call_soon(loop.stop)
+    loop.run_forever()
+    assert waiting("vendor") > 400
+    if fate == "closed":
+        loop.close()
+    with hedgerow.deadline(10):
+        assert blocking("behind them") == "behind them"
+    if fate == "stopped":
+        assert loop.run_until_complete(asyncio.gather(*tasks)) == list(range(500))
+        loop.close()
+    del tasks
+    gc.collect()
+    lines = target_named("vendor").lines.open
+    asyncio.run(eventually(lambda: not any(line.members for line in list(lines.values()))))
+
+
+async def test_closing_a_client_ends_its_async_calls_that_wait():
+    class Refused(AsyncSender):
+        async def send(self, attempt):
+            return Reply(Outcome("status", 429, wait=20), None)
+
+        def classify(self, attempt, error):
+            raise error
+
+    client, description = Client(blocking=False), Description(Operation("get", "vendor", declared="read"))
+    call = asyncio.create_task(run_async(Call(client, description, Refused())))
+    await eventually(lambda: waiting("vendor") == 1)
+    client.close(lambda: RuntimeError("closed"))
+    with pytest.raises(RuntimeError, match="closed"):
+        await asyncio.wait_for(call, 10)
+    assert waiting("vendor") == 0
 
 
 async def test_waiting_calls_take_no_thread_and_are_not_polled(monkeypatch):

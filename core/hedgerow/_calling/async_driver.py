@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import types
+import weakref
 from collections.abc import Generator
 from typing import Any
 
@@ -12,6 +13,7 @@ from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
 from hedgerow._calling.sender import AsyncSender, Failure, Reply
 from hedgerow._runtime.alarm import Alarm
+from hedgerow._runtime.timers import from_finalizer
 
 _Task = asyncio.Task[Reply | Failure]
 
@@ -37,7 +39,10 @@ async def run_async(call: Call[AsyncSender]) -> Any:
                 for value in call.end_attempt(attempt, await _send(call, attempt)):
                     await call.sender.discard(value)
             elif engine.reason is None:
-                await call.waiter.sleep_async(call.pause())
+                await _sleep(call)
+    except GeneratorExit:  # its loop was closed under it, and the collector has found it
+        from_finalizer(call.abandon)
+        raise
     except BaseException:
         for value in call.abandon():
             await call.sender.discard(value)
@@ -57,6 +62,18 @@ async def run_async(call: Call[AsyncSender]) -> Any:
             return value
         finally:
             call.end_fallback(error, served=served)
+
+
+async def _sleep(call: Call[AsyncSender]) -> None:
+    client = call.client
+    client.sleepers.add(sleeper := weakref.ref(call.waiter))
+    try:
+        if client.closed_error is None:
+            await call.waiter.sleep_async(call.pause())
+    finally:
+        client.sleepers.discard(sleeper)
+    if client.closed_error is not None:
+        raise client.closed_error()
 
 
 async def _send(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failure:
@@ -115,7 +132,7 @@ async def _race(call: Call[AsyncSender]) -> None:
             elif tasks:
                 await asyncio.wait(tasks, timeout=call.pause(), return_when=asyncio.FIRST_COMPLETED)
             elif engine.reason is None:
-                await call.waiter.sleep_async(call.pause())
+                await _sleep(call)
     finally:
         if tasks:
             await _drop(call, tasks)

@@ -1,5 +1,6 @@
 """One logical call: the engine joined to the clock, the ambient scope, telemetry and the log."""
 
+import asyncio
 import contextvars
 import uuid
 from collections.abc import Callable, Hashable
@@ -23,7 +24,7 @@ from hedgerow._calling.client import Client
 from hedgerow._calling.endings import blames_the_caller, call_failure
 from hedgerow._calling.engine import Engine
 from hedgerow._calling.limits import Limits
-from hedgerow._calling.sender import Description, Failure, Reply, Sender
+from hedgerow._calling.sender import AsyncSender, Description, Failure, Reply, Sender
 from hedgerow._calling.spans import CallTelemetry
 from hedgerow._policy.settings import Policy
 from hedgerow._runtime.scope import current_scope
@@ -40,6 +41,7 @@ _NOT_SENT: dict[StopReason, str] = {
     "no_replica": "no address of {} is known",
     "line_full": "too many calls are waiting for {}",
 }
+_NO_TURN = "the call was not sent, as its turn at {} could not come in time"
 
 # Told of every call that ends; see `hedgerow.testing`.
 observers: list[Callable[["AnyCall", StopReason], None]] = []
@@ -59,6 +61,9 @@ class _Caller(Waiter):
 
     def tenant(self) -> Hashable:
         return self.named_tenant[0] if self.named_tenant else tenant_of(self.sender.request_headers(), None)
+
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        return asyncio.get_running_loop() if isinstance(self.sender, AsyncSender) else None
 
 
 @final
@@ -329,7 +334,8 @@ class Call(Generic[AnySender]):
         give_up = self._give_up(reason, outcome)
         if last is None:
             kind = CircuitOpen if reason in _NOT_SENT else DeadlineExceeded
-            message = _NOT_SENT.get(reason, "the deadline passed before the attempt could start")
+            late = _NO_TURN if self.engine.turn else "the deadline passed before the attempt could start"
+            message = _NOT_SENT.get(reason, late)
             error: Exception | None = self.sender.own_error(kind, message.format(self.route.target.name))
         elif last.reply is None:
             error = self.sender.amend(last.error, give_up)

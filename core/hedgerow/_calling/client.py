@@ -58,7 +58,7 @@ class Client:
         self._routes = functools.lru_cache(KEPT_ROUTES)(_route)
         self.call_spans = call_spans
         self.telemetry = Telemetry(tracer_provider, meter_provider)
-        self.sleepers: set[Waiter] = set()
+        self.sleepers: set[Callable[[], Waiter | None]] = set()  # weak: a closed loop's tasks must go
         self.closed_error: Callable[[], Exception] | None = None
         if blocking:
             for each in self.policies().values():
@@ -73,10 +73,11 @@ class Client:
         return self.route(operation, path, current_scope.get().changes).policy
 
     def close(self, error: Callable[[], Exception]) -> None:
-        """Make each blocking call that waits between attempts, now or later, raise an `error()`."""
+        """Make each call that waits between attempts, now or later, raise an `error()`."""
         self.closed_error = error
-        for waiter in self.sleepers.copy():
-            waiter.wake()
+        for sleeper in self.sleepers.copy():
+            if waiter := sleeper():
+                waiter.wake()
 
     def route(self, operation: Operation, path: str | None, changes: Mapping[str, Any] | None) -> Route:
         table = self._source.table

@@ -147,6 +147,7 @@ class Engine:
             kind = "hedge" if self.running or route.non_fatal is not None else "retry"
             self._hedges += kind == "hedge"
         self._spent += 1
+        route.target.lines.under_way += 1
         limit = route.attempt_timeout if route.tail_latency is None else self._learned_limit(now)
         attempt = AttemptState(
             len(attempts) + 1, kind, replica, self._previous, now, now + limit, self.deadline

@@ -106,7 +106,7 @@ def _state(route: Route, now: float) -> Iterator[tuple[str, str]]:
 
     lines = list(route.target.lines.open.values())
     for cause in sorted({line.cause for line in lines}):
-        waiting = sum(len(line.waiting) for line in lines if line.cause is cause)
+        waiting = sum(line.waiting for line in lines if line.cause is cause)
         held = max(line.held_until for line in lines if line.cause is cause) - now
         hold = f", held for {duration(round(held, 3))}" if held > 0 else ""
         yield "line", f"{waiting} waiting ({cause.name}){hold}"

@@ -82,13 +82,17 @@ def learn_from_success(route: Route, attempt: AttemptState, now: float) -> None:
         latency.answered(seconds)
     if attempt.epoch is not None:
         target.release(attempt.replica, seconds, True, now)
-    if target.lines.open:
-        target.lines.recovered(now)
+    lines = target.lines
+    lines.served_at = now
+    lines.under_way -= 1
+    if lines.open:
+        lines.succeeded(now)
 
 
 def learn_from_failure(route: Route, attempt: AttemptState, outcome: Outcome, now: float) -> None:
     """Also for an attempt that was cancelled."""
     cancelled = outcome.result == "cancelled"
+    route.target.lines.under_way -= 1
     if outcome.out_of_time or cancelled:
         for latency in route.latencies:
             latency.unanswered(now - attempt.started)

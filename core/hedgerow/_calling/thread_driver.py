@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -57,12 +58,12 @@ def _send(call: Call[BlockingSender], attempt: LiveAttempt) -> Reply | Failure:
 
 def _sleep(call: Call[BlockingSender], seconds: float) -> None:
     client = call.client
-    client.sleepers.add(call.waiter)
+    client.sleepers.add(sleeper := weakref.ref(call.waiter))
     try:
         if client.closed_error is None or call.engine.running:
             call.waiter.sleep(seconds)
     finally:
-        client.sleepers.discard(call.waiter)
+        client.sleepers.discard(sleeper)
     if client.closed_error is not None and call.engine.reason is None and not call.engine.running:
         raise client.closed_error()
 

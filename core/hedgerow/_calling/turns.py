@@ -13,7 +13,7 @@ from hedgerow._calling.history import AttemptState
 from hedgerow._calling.route import Route
 from hedgerow._policy import backoff
 from hedgerow._policy.settings import Retry
-from hedgerow._targets.line import CONNECTION, OUTAGE, RATE_LIMIT, Cause, Ticket
+from hedgerow._targets.line import CONNECTION, OUTAGE, RATE_LIMIT, Cause, Loop, Refusal, Ticket
 
 # How often the one call at the head of the line looks for a replica that is ready: at first, and at least.
 _FIRST_LOOK, _LOOK_AGAIN = 0.005, 0.05
@@ -27,6 +27,9 @@ class Caller(Protocol):
 
     def tenant(self) -> Hashable:
         """Whose rate limit the call counts against."""
+
+    def loop(self) -> Loop:
+        """The event loop that the call needs in order to go on, if any."""
 
 
 class Turn:
@@ -66,9 +69,12 @@ class Turn:
         """Tell the line of a rate limit, whether or not this call goes on to wait."""
         if (ticket := self._join(RATE_LIMIT, now)) is not None:
             longest = self._retry.max_wait
+            # "Retry-After: 0" is a wait rounded down, which would have a line of calls spin.
+            if hint == 0 and (ticket.line.members > 1 or ticket.line.served_at > ticket.line.opened_at):
+                hint = None
             wait = backoff.rate_limit_backoff(self._retry, ticket.failed_rounds + 1) if hint is None else hint
             wait = backoff.above(min(wait, longest), min(deadline - now, longest), chance.draw())
-            self._lines.refused(ticket, now + wait, attempt.server_time(now), now)
+            self._lines.refused(ticket, Refusal(wait, attempt.server_time(now), hint is None), now)
 
     def after_rate_limit(
         self, hint: float | None, own_wait: float, retries: int, deadline: float, now: float
@@ -77,7 +83,7 @@ class Turn:
         if (ticket := self._ticket) is None:
             return "line_full"
         if not self.repeating:
-            ticket.rounds, ticket.joined_in, self.repeating = retries, ticket.line.round, True
+            ticket.rounds, ticket.joined_in, self.repeating = retries, ticket.line.full_rounds, True
             if self._brief and not self._route.patient:
                 self._patience = self._waited + backoff.rate_limit_waits(self._retry, hint, retries)
         if ticket.exhausted:
@@ -96,7 +102,7 @@ class Turn:
         """Tell the line of a failure, whether or not this call goes on to wait."""
         if (ticket := self._join(OUTAGE, now)) is not None:
             hold = backoff.probe_backoff(self._retry, ticket.failed_rounds + 1, chance.draw())
-            self._lines.refused(ticket, now + hold, attempt.server_time(now), now)
+            self._lines.refused(ticket, Refusal(hold, attempt.server_time(now)), now)
 
     def after_outage(self, own_wait: float, deadline: float, now: float) -> StopReason | None:
         """After `hold_for_outage`: a patient call that the budget cannot pay for waits behind one probe."""
@@ -108,9 +114,7 @@ class Turn:
     def for_connection(self, deadline: float, now: float) -> StopReason | None:
         if (ticket := self._join(CONNECTION, now)) is None:
             return "line_full"
-        self._lines.refused(
-            ticket, now + min(_FIRST_LOOK * (ticket.failed_rounds + 1), _LOOK_AGAIN), 0.0, now
-        )
+        self._lines.refused(ticket, Refusal(min(_FIRST_LOOK * (ticket.failed_rounds + 1), _LOOK_AGAIN)), now)
         return self._wait(ticket, now, deadline, now)
 
     def poll(self, now: float) -> float | StopReason | None:
@@ -147,11 +151,9 @@ class Turn:
             key: Hashable = self._route.discovery if cause is CONNECTION else None
             interval, settings = 0.0, self._route.policy.rate_limit
             if cause is RATE_LIMIT:
-                key, interval = (
-                    self._caller.tenant(),
-                    1 / settings.rate if settings and settings.rate else 0.0,
-                )
-            self._ticket = self._lines.join(cause, key, self._caller.wake, interval, now)
+                interval = 1 / settings.rate if settings and settings.rate else 0.0
+                key = self._caller.tenant(), interval  # different rates are those of different limits
+            self._ticket = self._lines.join(cause, key, self._caller.wake, self._caller.loop(), interval, now)
         return self._ticket
 
     def _wait(self, ticket: Ticket, not_before: float, deadline: float, now: float) -> StopReason | None:
@@ -159,7 +161,7 @@ class Turn:
         # A moment early, so that the last real answer arrives before anything is cancelled.
         ticket.useless_from = min(deadline - kept_back(deadline - now), now + patience - self._waited)
         self._since, self.keeps_time, line = now, False, ticket.line
-        paced = max(line.paced_until, now) + len(line.waiting) * ticket.interval
+        paced = max(line.paced_until, now) + line.waiting * ticket.interval
         if max(not_before, line.held_until, paced) >= ticket.useless_from:
             return "deadline"
         self._lines.enqueue(ticket, not_before)

@@ -2,24 +2,29 @@
 
 A line works in rounds. It is held for the wait that the dependency asked for; then one call goes; each
 success widens the window of calls that may be under way; and a refusal narrows it and ends the round.
-Only the call at the head keeps time. The others sleep until they are woken.
+
+An event loop may be blocked, stopped or closed while its calls wait. So the first call of each loop keeps
+time, as does the first of those that use none. The others sleep until they are woken.
 """
 
+import asyncio
 import bisect
 import itertools
 import math
 import operator
-import threading
 from collections.abc import Callable, Hashable
 from typing import Literal, NamedTuple
 
-MOST_LINES = 1024
-LONGEST_LINE = 20_000
+Loop = asyncio.AbstractEventLoop | None
 
+# How far a paced line may catch up after a late timer.
+CATCH_UP = 0.05
 # A refusal quarters the window.
 _NARROWING = 0.25
-# How far a paced line may catch up after a late timer.
-_CATCH_UP = 0.05
+# A wait that the dependency did not name is halved at most this often.
+_MOST_HALVINGS = 6
+# Quotas are commonly counted by the minute, so one that served a call this recently may yet refill.
+_QUOTA_WINDOW = 65.0
 
 
 class Cause(NamedTuple):
@@ -35,6 +40,13 @@ RATE_LIMIT = Cause("rate_limit", 0.2, 0.05)
 OUTAGE = Cause("outage", 1.0, 1.0)
 CONNECTION = Cause("connection", math.inf, 1.0)
 
+
+class Refusal(NamedTuple):
+    wait: float
+    latency: float = 0.0
+    guessed: bool = False  # the wait is ours, for want of a hint
+
+
 _numbers = itertools.count()
 _by_place = operator.attrgetter("place")
 
@@ -42,12 +54,13 @@ _by_place = operator.attrgetter("place")
 class Ticket:
     """One call's membership of a line. `wake` asks the call to `poll` again, and must not block."""
 
-    def __init__(self, line: "Line", wake: Callable[[], None], interval: float) -> None:
+    def __init__(self, line: "Line", wake: Callable[[], None], loop: Loop, interval: float) -> None:
         self.line = line
         self.wake = wake
+        self.loop = loop
         self.rounds = math.inf  # how many it sits through with no success
         self.interval = interval  # the seconds that it keeps the next call back
-        self.joined_in = self.released_in = line.round
+        self.joined_in, self.released_in = line.full_rounds, line.round
         self.place = (math.inf, 0)  # when its own wait ends, and its number
         self.asks_at = math.inf
         self.useless_from = math.inf  # its call cannot use a turn that comes after this instant
@@ -55,12 +68,13 @@ class Ticket:
 
     @property
     def exhausted(self) -> bool:
-        return self.line.round - max(self.joined_in, self.line.moved_in) >= self.rounds
+        line = self.line
+        return line.full_rounds - max(self.joined_in, line.moved_in) >= self.rounds * line.pooled
 
     @property
     def failed_rounds(self) -> int:
         """Those since the line's latest success, as they will be once this ticket's refusal is counted."""
-        return max(self.line.round - self.line.moved_in + (self.state != "outside"), 0)
+        return max(self.line.full_rounds - self.line.moved_in + (self.state != "outside"), 0)
 
     @property
     def too_late(self) -> bool:
@@ -70,163 +84,118 @@ class Ticket:
 class Line:
     """Guarded by the lock of its `Lines`."""
 
-    def __init__(self, cause: Cause, key: Hashable) -> None:
+    def __init__(self, cause: Cause, key: Hashable, served_at: float, now: float) -> None:
         self.cause = cause
         self.key = key
-        self.members = 0
+        self.opened_at, self.served_at = now, served_at
+        self.members = self.waiting = 0
         self.paid = False  # its opening, from the budget
-        self.waiting: list[Ticket] = []
         self.held_until = self.paced_until = self.refused_at = -math.inf
-        self.round = self.moved_in = 0  # the present round, and the first after the latest success
+        self.round = 0
+        self.full_rounds = 0  # only those that followed a whole wait count against a call
+        self.moved_in = 0  # the first of them after the latest success
+        self.pooled = 1  # how many calls have put their rounds together
         self.window = math.inf
         self._probing = False
+        self._halvings = 0
         self._doubt = cause.least_doubt
-        self._in_doubt: dict[Ticket, float] = {}  # when each was released, in order
+        self._queues: dict[Loop, list[Ticket]] = {}
+        self._in_doubt: dict[Ticket, float] = {}  # when each was released or sent, in order
         self._let_in: set[Ticket] = set()
+        self._late: set[Ticket] = set()  # released, and not heard from: their loops get no more turns
 
     def enqueue(self, ticket: Ticket, not_before: float) -> None:
         ticket.state, ticket.place, ticket.asks_at = "waiting", (not_before, next(_numbers)), math.inf
-        bisect.insort(self.waiting, ticket, key=_by_place)
+        bisect.insort(self._queues.setdefault(ticket.loop, []), ticket, key=_by_place)
+        self.waiting += 1
 
     def remove(self, ticket: Ticket) -> None:
         if ticket.state == "waiting":
-            del self.waiting[bisect.bisect_left(self.waiting, ticket.place, key=_by_place)]
+            queue = self._queues[ticket.loop]
+            del queue[bisect.bisect_left(queue, ticket.place, key=_by_place)]
+            self.waiting -= 1
+            if not queue:
+                del self._queues[ticket.loop]
         self._in_doubt.pop(ticket, None)
         self._let_in.discard(ticket)
+        self._late.discard(ticket)
         ticket.state = "outside"
 
-    def hold(self, until: float, latency: float, now: float) -> None:
-        self.held_until, self.refused_at, self._probing = until, now, True
+    def send(self, ticket: Ticket, now: float) -> None:
+        self.remove(ticket)
+        ticket.state, self._in_doubt[ticket] = "sent", now
+
+    def hold(self, wait: float, latency: float, now: float) -> None:
+        self.held_until, self.refused_at, self._probing = now + wait, now, True
         self.window = max(min(self.window, len(self._in_doubt) + len(self._let_in) + 1) * _NARROWING, 1)
         self._doubt = max(2 * latency, self.cause.least_doubt)
 
-    def end_round(self) -> None:
+    def shorten_hold(self, refusal: Refusal, now: float) -> None:
+        """If a call that was sent later is told far less, the long wait was for another endpoint."""
+        sent_later = self.refused_at < now - refusal.latency
+        if self.cause is RATE_LIMIT and sent_later and now + 2 * refusal.wait < self.held_until:
+            self.held_until = now + refusal.wait
+
+    def end_round(self, refusal: Refusal, others_let_in: bool, now: float) -> None:
         self.round += 1
+        self.full_rounds += not self._halvings
         if self._let_in:
-            self.moved_in = self.round
-        for ticket in self.waiting:
+            self.moved_in = max(self.moved_in, self.full_rounds)
+        # A guess that was long enough may have been too long, as for a limit on calls in progress.
+        step = -1 if self._probing else 1
+        self._halvings = min(max(self._halvings + step, 0), _MOST_HALVINGS) if refusal.guessed else 0
+        self.hold(refusal.wait / 2**self._halvings, refusal.latency, now)
+        # A few refusals do not show that a limiter which has just been serving will refuse all the rest.
+        served_at = max(self.served_at, self.opened_at) if others_let_in else self.served_at
+        self.pooled = self.members if now - served_at < _QUOTA_WINDOW else 1
+        for ticket in itertools.chain.from_iterable(self._queues.values()):
             if ticket.exhausted or ticket.too_late:
                 ticket.wake()
+
+    def served(self, ticket: Ticket, now: float) -> None:
+        self.moved_in, self.served_at = self.full_rounds + 1, now
+        if ticket.released_in == self.round:
+            # Far from the server, a small step for each round trip would leave much of a quota unused.
+            step = self.cause.widening
+            self.widen(max(step, min(step * self._doubt / self.cause.least_doubt, 1)))
 
     def widen(self, by: float) -> None:
         self.window += by
         self._probing = False
 
     def dispatch(self, now: float) -> None:
-        """Release those whose turn has come, and tell the head when the next may."""
-        while self._in_doubt and now >= self._doubt_ends():
-            self._let_in.add(oldest := next(iter(self._in_doubt)))
-            del self._in_doubt[oldest]
-            if oldest.released_in == self.round:
-                self.widen(1)
-        while self.waiting and (due := self._due()) <= now:
-            ticket = self.waiting.pop(0)
+        """Release those whose turn has come, and tell the heads when the next may."""
+        self._settle_doubts(now)
+        while (heads := self._heads()) and (due := self._due(ticket := min(heads, key=_by_place))) <= now:
+            self.remove(ticket)
             ticket.state, ticket.released_in, self._in_doubt[ticket] = "released", self.round, now
-            self.paced_until = max(self.paced_until, ticket.place[0], now - _CATCH_UP) + ticket.interval
+            self.paced_until = max(self.paced_until, ticket.place[0], now - CATCH_UP) + ticket.interval
             ticket.wake()
-        if self.waiting and due < (head := self.waiting[0]).asks_at:
-            head.asks_at = due
-            head.wake()
+        for head in heads:
+            if due < head.asks_at:
+                head.asks_at = due
+                head.wake()
+
+    def _settle_doubts(self, now: float) -> None:
+        while self._in_doubt and now >= self._doubt_ends():
+            del self._in_doubt[oldest := next(iter(self._in_doubt))]
+            (self._let_in if oldest.state == "sent" else self._late).add(oldest)
+            if oldest.state == "sent" and oldest.released_in == self.round:
+                self.widen(1)
+        for loop in {*self._queues, *(ticket.loop for ticket in self._late)}:
+            if loop is not None and loop.is_closed():  # its tasks leave once they can be collected
+                for ticket in [*self._queues.get(loop, ()), *self._late]:
+                    if ticket.loop is loop:
+                        self.remove(ticket)
+
+    def _heads(self) -> list[Ticket]:
+        stalled = {ticket.loop for ticket in self._late}
+        return [queue[0] for loop, queue in self._queues.items() if loop not in stalled]
 
     def _doubt_ends(self) -> float:
         return next(iter(self._in_doubt.values())) + self._doubt
 
-    def _due(self) -> float:
-        due = max(self.held_until, self.paced_until, self.waiting[0].place[0])
+    def _due(self, ticket: Ticket) -> float:
+        due = max(self.held_until, self.paced_until, ticket.place[0])
         full = len(self._in_doubt) + 1 > (1 if self._probing else self.window)
         return max(due, self._doubt_ends()) if full else due
-
-
-class Lines:
-    """The lines of one target. Safe to use from any thread or event loop."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.open: dict[tuple[Cause, Hashable], Line] = {}
-
-    def join(
-        self, cause: Cause, key: Hashable, wake: Callable[[], None], interval: float, now: float
-    ) -> Ticket | None:
-        """Its holder must `leave`. None if the line is full, or there are too many."""
-        with self._lock:
-            line = self.open.get((cause, key))
-            if line is None:
-                if len(self.open) >= MOST_LINES:
-                    self.open = {name: each for name, each in self.open.items() if _in_use(each, now)}
-                if len(self.open) >= MOST_LINES:
-                    return None
-                line = self.open[cause, key] = Line(cause, key)
-            if line.members >= LONGEST_LINE:
-                return None
-            line.members += 1
-            return Ticket(line, wake, interval)
-
-    def refused(self, ticket: Ticket, until: float, latency: float, now: float) -> None:
-        """Calls that never waited keep coming, so only the refusal of one that did holds the others."""
-        with self._lock:
-            line, had_its_turn = ticket.line, ticket.state != "outside"
-            ends_round = had_its_turn and ticket.released_in == line.round
-            line.remove(ticket)
-            if ends_round or line.members == 1:
-                line.hold(until, latency, now)
-            if ends_round:
-                line.end_round()
-            line.dispatch(now)
-
-    def pay(self, ticket: Ticket, withdraw: Callable[[], bool]) -> bool:
-        """The calls that meet one rate limit together pay once between them."""
-        with self._lock:
-            ticket.line.paid = ticket.line.paid or withdraw()
-            return ticket.line.paid
-
-    def enqueue(self, ticket: Ticket, not_before: float) -> None:
-        with self._lock:
-            ticket.line.enqueue(ticket, not_before)
-
-    def poll(self, ticket: Ticket, now: float) -> float | None:
-        """None if its turn has come. Else when to ask again, which is never for one behind the head."""
-        with self._lock:
-            line = ticket.line
-            if (
-                ticket.state == "released" and ticket.released_in != line.round
-            ):  # it was overtaken by a refusal
-                line.remove(ticket)
-                line.enqueue(ticket, ticket.place[0])
-            ticket.asks_at, wake, ticket.wake = math.inf, ticket.wake, _awake
-            line.dispatch(now)
-            ticket.wake = wake
-            if ticket.state != "released":
-                return ticket.asks_at
-            ticket.state = "sent"
-            return None
-
-    def leave(self, ticket: Ticket, now: float, *, served: bool = False) -> None:
-        with self._lock:
-            line = ticket.line
-            line.remove(ticket)
-            line.members -= 1
-            if served:
-                line.moved_in = line.round + 1
-                if ticket.released_in == line.round:
-                    line.widen(line.cause.widening)
-            line.dispatch(now)
-            line.paid &= line.members > 0
-            if not _in_use(line, now):
-                self.open.pop((line.cause, line.key), None)
-
-    def recovered(self, now: float) -> None:
-        """A call that did not wait has succeeded, so those that wait out an outage need no probe."""
-        with self._lock:
-            if line := self.open.get((OUTAGE, None)):
-                # Under overload successes and failures alternate, and the line must still mostly rest.
-                line.held_until = min(line.held_until, line.refused_at + _CATCH_UP)
-                line.widen(RATE_LIMIT.widening)
-                line.dispatch(now)
-
-
-def _awake() -> None:
-    """The call that polls needs no waking."""
-
-
-def _in_use(line: Line, now: float) -> bool:
-    return line.members > 0 or (line.cause is RATE_LIMIT and now < max(line.held_until, line.paced_until))

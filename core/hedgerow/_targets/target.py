@@ -10,7 +10,7 @@ from hedgerow._policy.a6 import Throttle
 from hedgerow._policy.settings import Breaker, Budget
 from hedgerow._targets.budget import Account, new_account
 from hedgerow._targets.latency import Latency
-from hedgerow._targets.line import Lines
+from hedgerow._targets.lines import Lines
 from hedgerow._targets.replica import Replica
 
 MOST_REPLICAS = 1024

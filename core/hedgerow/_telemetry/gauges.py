@@ -94,6 +94,6 @@ def _lines(target: Target) -> Readings:
     lines = list(target.lines.open.values())
     for cause in (RATE_LIMIT, OUTAGE, CONNECTION):
         yield (
-            sum(len(line.waiting) for line in lines if line.cause is cause),
+            sum(line.waiting for line in lines if line.cause is cause),
             {"hedgerow.line.cause": cause.name},
         )
