@@ -12,6 +12,10 @@ MODULES = (
     *("hedgerow", "hedgerow_grpc", "hedgerow_grpc.aio", "hedgerow_http"),
     *("hedgerow.sqlalchemy", "hedgerow.testing", "hedgerow.adapter"),
 )
+# `hedgerow.adapter` is shown in parts, since an adapter needs only one of them.
+_ADAPTER_PARTS = {"client": "clients", "server": "servers", "keys": "idempotency keys"}
+# What only Hedgerow's own drivers call.
+_INTERNAL = {f"Call.{name}" for name in ("end_attempt", "pause", "abandon", "result", "refresh")}
 _ARGUMENT = re.compile(r"^    \**(\w+): ", re.MULTILINE)
 
 
@@ -36,30 +40,44 @@ def parameters(value):
 def documented(value):
     """The docstring's prose, and what it says of each argument."""
     prose, _, rest = inspect.cleandoc(value.__doc__ or "").partition("\nArgs:\n")
+    rest, _, raises = rest.partition("\nRaises:\n")
+    errors = _ARGUMENT.sub(r"\nRaises `\1`: ", raises)
     parts = _ARGUMENT.split(rest)
-    return prose.strip(), {
+    return f"{prose}{errors}".strip(), {
         name: " ".join(text.split()) for name, text in zip(parts[1::2], parts[2::2], strict=True)
     }
 
 
 def _signature(name, value):
     shown = [each.replace(annotation=each.empty) for each in parameters(value)]
-    text = f"{name}{inspect.Signature(shown)}"
-    return re.sub(r"\b(Retry|Budget)\([^()]*\)", r"\1()", text)
+    text = re.sub(r"\b(Retry|Budget)\([^()]*\)", r"\1()", str(inspect.Signature(shown)))
+    return f"{'async ' * inspect.iscoroutinefunction(value)}{name}{text}"
 
 
 def _members(kind):
     for name, member in vars(kind).items():
         function = member.fget if isinstance(member, property) else member
         if name[0] != "_" and inspect.isfunction(function) and function.__doc__:
+            if function.__qualname__ in _INTERNAL:
+                continue
+            required = " (required)" * getattr(function, "__isabstractmethod__", False)
             shown = name if isinstance(member, property) else _signature(name, member)
-            yield f"- `{shown}`: {' '.join(documented(function)[0].split())}"
+            yield f"- `{shown}`{required}: {' '.join(documented(function)[0].split())}"
+
+
+def _is_known(base):
+    if base.__module__ == "builtins":
+        return issubclass(base, Exception)
+    return any(base in public(module).values() for module in MODULES)
 
 
 def _entry(name, value):
     prose, arguments = documented(value)
     signature = "\n    ".join(textwrap.wrap(_signature(name, value), 106, break_on_hyphens=False))
-    blocks = [f"### {name}", f"```text\n{signature}\n```" if parameters(value) else "", prose]
+    called = parameters(value) or inspect.isfunction(value)
+    blocks = [f"### {name}", f"```text\n{signature}\n```" if called else "", prose]
+    if base := next(filter(_is_known, getattr(value, "__mro__", ())[1:]), None):
+        blocks.append(f"A subclass of `{base.__name__}`.")
     if arguments:
         rows = (f"| `{argument}` | {text.replace('|', '&#124;')} |" for argument, text in arguments.items())
         blocks.append("\n".join(["| Argument | Meaning |", "|---|---|", *rows]))
@@ -74,7 +92,11 @@ def render():
     ]
     for module in MODULES:
         blocks.append(f"## {module}")
-        blocks += [_entry(name, value) for name, value in public(module).items()]
+        if module != "hedgerow.adapter":
+            blocks += [_entry(name, value) for name, value in public(module).items()]
+    for part, subject in _ADAPTER_PARTS.items():
+        entries = (_entry(name, value) for name, value in public(f"hedgerow.adapter.{part}").items())
+        blocks += [f"### For {subject}", *(f"#{entry}" for entry in entries)]
     return "\n\n".join(blocks) + "\n"
 
 

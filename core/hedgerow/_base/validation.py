@@ -27,6 +27,7 @@ def check_limit(name: str, seconds: object) -> None:
 
 
 def check_count(name: str, value: object, *, least: int) -> None:
+    """Raise a `ConfigError` that names the setting, unless it is a whole number of at least `least`."""
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
 

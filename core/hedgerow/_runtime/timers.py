@@ -16,12 +16,15 @@ _LEAST_SWEEP = 256
 
 
 class Timer:
+    """What `call_later` gives."""
+
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callable[[], object]) -> None:
         self.callback: Callable[[], object] | None = callback
 
     def cancel(self) -> None:
+        """The callback will not run, unless it has begun."""
         self.callback = None
 
 

@@ -29,6 +29,8 @@ _MOST_LOOKUPS = 4
 class Replicas:
     """The replicas of one client. An adapter that keeps a connection to each subclasses it.
 
+    Its `addresses` are the current ones. Make it once for each client, and not for each call.
+
     Args:
         source: The addresses, or a function that gives the current ones. A function is asked every 2 s, on
             a thread of Hedgerow's, and its last good answer stands when it fails.
