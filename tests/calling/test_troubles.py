@@ -220,6 +220,22 @@ def test_a_long_wait_at_one_endpoint_does_not_fail_a_call_that_was_told_a_short_
     assert world.play().success == 1 and other.seconds < 1.3 and search.seconds > 25
 
 
+@pytest.mark.parametrize("rate_limit", [None, RateLimit()])
+@pytest.mark.parametrize(("workers", "timeout"), [(1, 1), (4, 3)])
+def test_a_few_workers_neither_run_out_of_budget_nor_starve_a_call(workers, timeout, rate_limit):
+    bucket, refusal = Bucket(10, 1), Outcome("status", 429, wait=0.1)
+
+    def serve(run, attempt):
+        return (0.005, OK) if bucket.take(attempt.started) else (0.002, refusal)
+
+    world = batch(serve, 200, workers, Policy(rate_limit=rate_limit), timeout)
+    assert world.success == 1 and world.load <= 3
+
+
+def test_a_loop_that_is_always_refused_does_run_out_of_budget():
+    assert batch(lambda run, attempt: (0.002, Outcome("status", 429, wait=0.1)), 500, 1).load < 1.05
+
+
 def test_different_rates_are_paced_apart():
     world = World(lambda run, attempt: (0.005, OK))
     for rate in (1, 50):

@@ -82,13 +82,15 @@ class Turn:
         """This follows `hold_line`. `retries` is how many more attempts the call would have had alone."""
         if (ticket := self._ticket) is None:
             return "line_full"
+        # Sent to the back each time, behind first attempts, it could be the one too many for ever.
+        keep_place = self.repeating and ticket.one_too_many and self._route.policy.rate_limit is not None
         if not self.repeating:
             ticket.rounds, ticket.joined_in, self.repeating = retries, ticket.line.full_rounds, True
             if self._brief and not self._route.patient:
                 self._patience = self._waited + backoff.rate_limit_waits(self._retry, hint, retries)
         if ticket.exhausted:
             return "attempts"
-        if reason := self._wait(ticket, now + own_wait, deadline, now):
+        if reason := self._wait(ticket, now + own_wait, deadline, now, keep_place=keep_place):
             return reason
         if (budget := self._route.budget) is None:
             return None
@@ -156,7 +158,9 @@ class Turn:
             self._ticket = self._lines.join(cause, key, self._caller.wake, self._caller.loop(), interval, now)
         return self._ticket
 
-    def _wait(self, ticket: Ticket, not_before: float, deadline: float, now: float) -> StopReason | None:
+    def _wait(
+        self, ticket: Ticket, not_before: float, deadline: float, now: float, *, keep_place: bool = False
+    ) -> StopReason | None:
         patience = min(self._patience, self._retry.max_wait if deadline == NEVER else NEVER)
         # A moment early, so that the last real answer arrives before anything is cancelled.
         ticket.useless_from = min(deadline - kept_back(deadline - now), now + patience - self._waited)
@@ -164,5 +168,5 @@ class Turn:
         paced = max(line.paced_until, now) + line.waiting * ticket.interval
         if max(not_before, line.held_until, paced) >= ticket.useless_from:
             return "deadline"
-        self._lines.enqueue(ticket, not_before)
+        self._lines.enqueue(ticket, not_before, keep_place=keep_place)
         return None

@@ -61,7 +61,9 @@ class Ticket:
         self.rounds = math.inf  # how many it sits through with no success
         self.interval = interval  # the seconds that it keeps the next call back
         self.joined_in, self.released_in = line.full_rounds, line.round
-        self.place = (math.inf, 0)  # when its own wait ends, and its number
+        self.not_before = math.inf  # when its own wait ends
+        self.place = (math.inf, 0)  # as a rule that instant, and its number
+        self.one_too_many = False  # it was refused in a round that let others in
         self.asks_at = math.inf
         self.useless_from = math.inf  # its call cannot use a turn that comes after this instant
         self.state: Literal["outside", "waiting", "released", "sent"] = "outside"
@@ -78,7 +80,7 @@ class Ticket:
 
     @property
     def too_late(self) -> bool:
-        return max(self.line.held_until, self.place[0]) >= self.useless_from
+        return max(self.line.held_until, self.not_before) >= self.useless_from
 
 
 class Line:
@@ -96,7 +98,7 @@ class Line:
         self.moved_in = 0  # the first of them after the latest success
         self.pooled = 1  # how many calls have put their rounds together
         self.window = math.inf
-        self._probing = False
+        self.probing = False
         self._halvings = 0
         self._doubt = cause.least_doubt
         self._queues: dict[Loop, list[Ticket]] = {}
@@ -104,8 +106,8 @@ class Line:
         self._let_in: set[Ticket] = set()
         self._late: set[Ticket] = set()  # released, and not heard from: their loops get no more turns
 
-    def enqueue(self, ticket: Ticket, not_before: float) -> None:
-        ticket.state, ticket.place, ticket.asks_at = "waiting", (not_before, next(_numbers)), math.inf
+    def enqueue(self, ticket: Ticket, place: float) -> None:
+        ticket.state, ticket.place, ticket.asks_at = "waiting", (place, next(_numbers)), math.inf
         bisect.insort(self._queues.setdefault(ticket.loop, []), ticket, key=_by_place)
         self.waiting += 1
 
@@ -126,7 +128,7 @@ class Line:
         ticket.state, self._in_doubt[ticket] = "sent", now
 
     def hold(self, wait: float, latency: float, now: float) -> None:
-        self.held_until, self.refused_at, self._probing = now + wait, now, True
+        self.held_until, self.refused_at, self.probing = now + wait, now, True
         self.window = max(min(self.window, len(self._in_doubt) + len(self._let_in) + 1) * _NARROWING, 1)
         self._doubt = max(2 * latency, self.cause.least_doubt)
 
@@ -142,7 +144,7 @@ class Line:
         if self._let_in:
             self.moved_in = max(self.moved_in, self.full_rounds)
         # A guess that was long enough may have been too long, as for a limit on calls in progress.
-        step = -1 if self._probing else 1
+        step = -1 if self.probing else 1
         self._halvings = min(max(self._halvings + step, 0), _MOST_HALVINGS) if refusal.guessed else 0
         self.hold(refusal.wait / 2**self._halvings, refusal.latency, now)
         # A few refusals do not show that a limiter which has just been serving will refuse all the rest.
@@ -161,7 +163,7 @@ class Line:
 
     def widen(self, by: float) -> None:
         self.window += by
-        self._probing = False
+        self.probing = False
 
     def dispatch(self, now: float) -> None:
         """Release those whose turn has come, and tell the heads when the next may."""
@@ -169,7 +171,7 @@ class Line:
         while (heads := self._heads()) and (due := self._due(ticket := min(heads, key=_by_place))) <= now:
             self.remove(ticket)
             ticket.state, ticket.released_in, self._in_doubt[ticket] = "released", self.round, now
-            self.paced_until = max(self.paced_until, ticket.place[0], now - CATCH_UP) + ticket.interval
+            self.paced_until = max(self.paced_until, ticket.not_before, now - CATCH_UP) + ticket.interval
             ticket.wake()
         for head in heads:
             if due < head.asks_at:
@@ -196,6 +198,6 @@ class Line:
         return next(iter(self._in_doubt.values())) + self._doubt
 
     def _due(self, ticket: Ticket) -> float:
-        due = max(self.held_until, self.paced_until, ticket.place[0])
-        full = len(self._in_doubt) + 1 > (1 if self._probing else self.window)
+        due = max(self.held_until, self.paced_until, ticket.not_before)
+        full = len(self._in_doubt) + 1 > (1 if self.probing else self.window)
         return max(due, self._doubt_ends()) if full else due

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable
 
+from hedgerow._base.shared import kept
 from hedgerow._targets.line import CATCH_UP, OUTAGE, RATE_LIMIT, Cause, Line, Loop, Refusal, Ticket
 
 MOST_LINES = 1024
@@ -19,6 +20,7 @@ class Lines:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.open: dict[tuple[Cause, Hashable], Line] = {}
+        self._paid: dict[Hashable, None] = {}  # the keys of rate limits whose last line ended in a success
         # Of all the target's attempts. Every call writes these, so without the lock: they are only signs.
         self.served_at = -math.inf
         self.under_way = 0
@@ -37,6 +39,9 @@ class Lines:
                 line = self.open[cause, key] = Line(cause, key, self.served_at, now)
             if line.members >= LONGEST_LINE:
                 return None
+            if cause is RATE_LIMIT and key in self._paid:
+                del self._paid[key]
+                line.paid = True
             line.members += 1
             return Ticket(line, wake, loop, interval)
 
@@ -45,7 +50,9 @@ class Lines:
         with self._lock:
             line, had_its_turn = ticket.line, ticket.state != "outside"
             line.remove(ticket)
+            ticket.one_too_many = False
             if had_its_turn and ticket.released_in == line.round:
+                ticket.one_too_many = not (line.probing or refusal.guessed)
                 # The calls that used the quota up may have been answered only since, or not yet.
                 line.end_round(refusal, self.under_way > 0 or self.served_at > line.opened_at, now)
             elif line.members == 1:
@@ -60,9 +67,10 @@ class Lines:
             ticket.line.paid = ticket.line.paid or withdraw()
             return ticket.line.paid
 
-    def enqueue(self, ticket: Ticket, not_before: float) -> None:
+    def enqueue(self, ticket: Ticket, not_before: float, *, keep_place: bool = False) -> None:
         with self._lock:
-            ticket.line.enqueue(ticket, not_before)
+            ticket.not_before = not_before
+            ticket.line.enqueue(ticket, ticket.place[0] if keep_place else not_before)
 
     def poll(self, ticket: Ticket, now: float) -> float | None:
         """None if its turn has come. Else when to ask again, which is never for one behind a head."""
@@ -89,7 +97,10 @@ class Lines:
             if served:
                 line.served(ticket, now)
             line.dispatch(now)
-            line.paid &= line.members > 0
+            if line.paid and not line.members:
+                line.paid = False
+                if served:  # or a loop that makes one call at a time would pay for every wait
+                    kept(self._paid, line.key, lambda: None, MOST_LINES)
             self._close_if_idle(line, now)
 
     def succeeded(self, now: float) -> None:
