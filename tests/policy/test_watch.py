@@ -1,8 +1,10 @@
 """`load(watch=True)`: clients follow the file."""
 
+import copy
 import gc
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import weakref
@@ -121,6 +123,26 @@ def test_a_file_that_is_shortened_in_place_comes_into_force_in_the_end(file, loo
     assert policies["GET /items/*"].retry is None
     look(policies, 1)
     assert policies["GET /items/*"].retry is not None
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+async def test_a_copy_follows_too_though_the_file_was_broken_when_it_was_made(file, often, copied):
+    policies = hedgerow.load(file, watch=True)
+    file.write_text("[")
+    policies = copied(policies)
+    assert policies["*"].timeout == 15
+    file.write_text(GOOD.replace("15", "16"))
+    await eventually(lambda: policies["*"].timeout == 16)
+
+
+def test_the_log_says_when_a_lost_file_is_back(file, look, caplog):
+    caplog.set_level(logging.INFO, "hedgerow")
+    policies = hedgerow.load(file, watch=True)
+    file.unlink()
+    look(policies)
+    file.write_text(GOOD)
+    look(policies, 5)
+    assert [each.levelname for each in caplog.records if str(file) in each.getMessage()] == ["ERROR", "INFO"]
 
 
 def test_the_first_load_raises(file):

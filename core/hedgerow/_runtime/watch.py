@@ -57,13 +57,14 @@ class _Contents(NamedTuple):
 class WatchedPolicies(PolicySource, Mapping[str, Policy]):
     """The watch ends when neither the program nor a client holds this any longer."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, good: _Contents | None = None) -> None:
         self._file = file
-        self._good = _Contents.of(file)
+        self._good = good or _Contents.of(file)
         super().__init__(PolicyTable(files.parse(file, self._good.data)))
         self._seen: _Contents | str = self._good  # at the latest look; text says why it could not be read
         self._looks = 0  # since that changed
         self._judged = True
+        self._refused = False
         _watched[id(self)] = self
         _look_later(weakref.ref(self))
 
@@ -78,6 +79,10 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
 
     def __repr__(self) -> str:
         return f"hedgerow.load({str(self._file)!r}, watch=True)"
+
+    def __reduce__(self) -> tuple[type["WatchedPolicies"], tuple[Path, _Contents]]:
+        """What `copy` or `pickle` makes has a watch of its own, and starts from the last good policies."""
+        return WatchedPolicies, (self._file, self._good)
 
     def _look(self) -> None:
         seen: _Contents | str
@@ -96,7 +101,7 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
                 raise ConfigError(seen)
             self._judged = self._adopt(seen)
         except ConfigError as error:
-            self._judged = True
+            self._judged = self._refused = True
             fields = {"file.path": str(self._file)}
             logger.error("%s; the last good policy stays in force", error, extra=fields)
 
@@ -112,7 +117,9 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
                     return False
             self.table = PolicyTable(policies)
             logger.info("%s: its new policy is in force", self._file, extra={"file.path": str(self._file)})
-        self._good = new
+        elif self._refused:
+            logger.info("%s: it is as it was before", self._file, extra={"file.path": str(self._file)})
+        self._good, self._refused = new, False
         return True
 
     def _check_ending(self, data: bytes) -> None:
