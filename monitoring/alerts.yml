@@ -4,11 +4,12 @@ groups:
   - name: hedgerow
     rules:
       - alert: HedgerowCallsFailing
+        # By what the last attempt met, and not by the stop reason: an outage can outlast a deadline too.
         # Timeouts and rate limits have alerts of their own.
         expr: |
           sum by (job, hedgerow_target) (rate(hedgerow_give_ups_total{
-            hedgerow_call_stop_reason!~"deadline|cancelled",
-            error_type!~"DEADLINE_EXCEEDED|504|RESOURCE_EXHAUSTED|429"
+            hedgerow_call_stop_reason!="cancelled",
+            error_type!~"DEADLINE_EXCEEDED|504|.*(Deadline|Timeout).*|RESOURCE_EXHAUSTED|429"
           }[5m]))
           / sum by (job, hedgerow_target) (rate(hedgerow_call_duration_seconds_count[5m]))
           > 0.05
@@ -19,13 +20,10 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the calls from {{ $labels.job }} to {{ $labels.hedgerow_target }} fail"
 
       - alert: HedgerowCallsTimingOut
-        # Time ran out here, or else the server said that it had there.
+        # A call's or an attempt's time ran out here, or else the server said that it had there.
         expr: |
           sum by (job, hedgerow_target) (
-            rate(hedgerow_give_ups_total{
-              hedgerow_call_stop_reason="deadline", error_type!~"RESOURCE_EXHAUSTED|429"
-            }[5m])
-            or rate(hedgerow_give_ups_total{error_type=~"DEADLINE_EXCEEDED|504"}[5m])
+            rate(hedgerow_give_ups_total{error_type=~"DEADLINE_EXCEEDED|504|.*(Deadline|Timeout).*"}[5m])
           )
           / sum by (job, hedgerow_target) (rate(hedgerow_call_duration_seconds_count[5m]))
           > 0.05
@@ -50,24 +48,30 @@ groups:
           summary: "{{ $labels.hedgerow_target }} rate limits {{ $value | humanizePercentage }} of the attempts from {{ $labels.job }}"
 
       - alert: HedgerowReplicaSlow
-        # By the mean, since a slow replica gets too few attempts for a percentile. Attempts that were
-        # cancelled or timed out count against it, and failures do not make another one look fast.
+        # By the time spent for each answer, since a slow replica gets too few attempts for a percentile.
+        # An attempt that was cancelled or cut off adds time and no answer, so a hedge hides nothing.
+        # No answers count as one. Failures do not make another replica look fast.
         expr: |
           (
-            sum by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (rate(hedgerow_attempt_duration_seconds_sum[5m]))
-            / sum by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (rate(hedgerow_attempt_duration_seconds_count[5m]))
+            sum by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (increase(hedgerow_attempt_duration_seconds_sum[5m]))
+            / (
+              sum by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (
+                increase(hedgerow_attempt_duration_seconds_count{hedgerow_attempt_outcome!="cancelled", hedgerow_deadline_source=""}[5m])
+              ) > 1
+              or group by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (hedgerow_attempt_duration_seconds_count)
+            )
             > 0.2
           )
           > on (job, hedgerow_target, hedgerow_operation) group_left ()
           5 * min by (job, hedgerow_target, hedgerow_operation) (
-            sum by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (rate(hedgerow_attempt_duration_seconds_sum{hedgerow_attempt_outcome="ok"}[5m]))
+            sum by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (rate(hedgerow_attempt_duration_seconds_sum[5m]))
             / sum by (job, hedgerow_target, hedgerow_operation, hedgerow_replica) (rate(hedgerow_attempt_duration_seconds_count{hedgerow_attempt_outcome="ok"}[5m]))
           )
         for: 2m
         labels:
           severity: warning
         annotations:
-          summary: "Replica {{ $labels.hedgerow_replica }} of {{ $labels.hedgerow_target }} takes {{ $value | humanizeDuration }} for {{ $labels.hedgerow_operation }}, over five times the fastest"
+          summary: "Replica {{ $labels.hedgerow_replica }} of {{ $labels.hedgerow_target }} takes {{ $value | humanizeDuration }} for each answer to {{ $labels.hedgerow_operation }}, over five times the fastest"
 
       - alert: HedgerowReplicaLeftOut
         # Most of a job's processes avoid it. If they avoid every replica, that is an outage.
