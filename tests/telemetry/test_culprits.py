@@ -1,16 +1,20 @@
 """The metrics name what is at fault, and blame nothing else."""
 
 import asyncio
+import contextlib
 import importlib.metadata
 import logging
 import socket
 import ssl
 
 import grpc
+import httpx
 import pytest
 import trustme
 
 import hedgerow
+import hedgerow_grpc.aio
+import hedgerow_http
 from hedgerow import Breaker, Budget, Hedge, Policy, Retry
 from hedgerow._telemetry.labels import LABEL_SETS, OTHER, REPLICA_SETS, LabelTable
 from hedgerow._telemetry.metrics import metrics_of
@@ -134,6 +138,43 @@ async def test_a_name_that_does_not_resolve_has_a_type_of_its_own(connect, spans
     assert spans.attempts[0].attributes["error.type"] == "dns_failed"
 
 
+class NoSuchName(asyncio.DatagramProtocol):
+    def connection_made(self, transport):
+        self._transport = transport
+
+    def datagram_received(self, query, sender):
+        self._transport.sendto(query[:2] + b"\x81\x83" + query[4:], sender)  # the flags of NXDOMAIN
+
+
+async def test_grpc_tells_an_unknown_name_from_a_server_that_hangs_up(spans):
+    loop = asyncio.get_running_loop()
+    resolver, _ = await loop.create_datagram_endpoint(NoSuchName, local_addr=("127.0.0.1", 0))
+    with contextlib.closing(resolver):
+        async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0) as rude:
+            for address in (
+                f"dns://127.0.0.1:{resolver.get_extra_info('sockname')[1]}/gone.invalid:1",
+                f"127.0.0.1:{rude.sockets[0].getsockname()[1]}",
+            ):
+                plain = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+                async with hedgerow_grpc.aio.intercept_channel(
+                    plain, Policy(retry=None), tracer_provider=spans.provider
+                ) as channel:
+                    with pytest.raises(grpc.RpcError):
+                        await channel.unary_unary("/shop.Stock/Get")(b"")
+    assert [span.attributes["error.type"] for span in spans.attempts] == ["dns_failed", "connect_failed"]
+
+
+@both_protocols
+@pytest.mark.parametrize(("timeout", "wait", "source"), [(10, 20, "policy"), (300, 60, None)])
+async def test_a_deadline_is_not_blamed_for_a_wait_over_max_wait(
+    connect, witness, spans, timeout, wait, source
+):
+    witness.script(Step("unavailable", wait=wait))
+    await connect(Policy(timeout=timeout)).read()
+    assert spans.reasons == ["deadline"]
+    assert spans.calls[0].attributes.get("hedgerow.deadline.source") == source
+
+
 @both_protocols
 async def test_a_timeout_says_which_limit_it_met(adapter, connect, witness, meters, spans, caplog):
     witness.script(then=HANG)
@@ -238,3 +279,17 @@ def test_replicas_that_come_and_go_do_not_crowd_out_targets():
     assert len({each["hedgerow.replica"] for each in given}) == REPLICA_SETS + 1
     new = {"hedgerow.target": "payments", "hedgerow.replica": "pod"}
     assert table(new) == new | {"hedgerow.replica": OTHER}
+
+
+def test_replicas_leave_room_under_the_sdks_own_limit_for_a_new_failure(meters):
+    transport = httpx.MockTransport(lambda request: httpx.Response(int(request.url.path[1:])))
+    options = {"target": "stock", "meter_provider": meters.provider}
+    with hedgerow_http.intercept_client(
+        httpx.Client(transport=transport), Policy(retry=None), **options
+    ) as client:
+        for pod in range(50):
+            for status in range(200, 241):
+                client.get(f"http://pod-{pod}.test/{status}")
+        client.get("http://pod-0.test/429")
+    found = meters.by("hedgerow.attempt.duration", "hedgerow.target", "error.type")
+    assert found == {("stock", None): 2050, ("stock", "429"): 1}

@@ -9,7 +9,7 @@ import pytest
 import hedgerow
 from hedgerow import Breaker, ConfigError, Hedge, Policy, Retry
 from tests.support import adapters, eventually
-from tests.support.witness import DOWN, Step
+from tests.support.witness import DOWN, HANG, Step
 from tests.telemetry import connected
 
 
@@ -63,6 +63,23 @@ async def test_the_state_of_the_budget_replicas_and_line(
     waiting.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await waiting
+
+
+@pytest.mark.parametrize("adapter", ["httpx-async"])
+async def test_a_hung_replica_does_not_look_quick_once_it_is_avoided(
+    adapter, connect, witness, new_witness, first_replica_first
+):
+    witness.script(then=HANG)
+    client = connect(Policy(hedge=Hedge(delay=0.1)), [witness.address, new_witness().address])
+    await client.read()
+
+    def shown():
+        return rows(client.client, call_of(adapter, witness, "read"))["replica"].splitlines()[0]
+
+    await eventually(lambda: "0 in flight" in shown())
+    at_first = shown()
+    await asyncio.sleep(0.05)
+    assert shown() == at_first and at_first.startswith(witness.address)
 
 
 def test_a_protected_function():

@@ -72,9 +72,16 @@ def call_failure(
     attributes: dict[str, Any] = {}
     if (failure := failure_name(call.route.operation.protocol, outcome, error)) is not None:
         attributes["error.type"] = failure
-    if reason == "deadline" and call.engine.deadline < NEVER:
+    if reason == "deadline" and call.engine.deadline < NEVER and not _over_max_wait(call.route, outcome):
         attributes["hedgerow.deadline.source"] = call.limits.source
     return attributes
+
+
+def _over_max_wait(route: Route, outcome: Outcome | None) -> bool:
+    """The server asked for a wait that no longer deadline would have allowed."""
+    if outcome is None or outcome.wait is None or route.retry is None:
+        return False
+    return outcome.wait > route.retry.max_wait
 
 
 def skipped_hedge(call: "AnyCall") -> str | None:

@@ -121,7 +121,9 @@ def _state(route: Route, now: float) -> Iterator[tuple[str, str]]:
     for troubles, replica in troubled[:_REPLICAS_SHOWN]:
         text = f"{replica.address}: {', '.join(troubles) or 'in use'}"
         if replicas[1:]:  # an only replica is not measured
-            text += f"; {replica.in_flight} in flight, latency {duration(round(replica.latency(now), 3))}"
+            # The balancer lets an idle replica's figure fade, which would make a hung one look quick.
+            seconds = max(replica._latency, replica.latency(now))
+            text += f"; {replica.in_flight} in flight, latency {duration(round(seconds, 3))}"
         yield "replica", text
     if not replicas or replicas[_REPLICAS_SHOWN:]:
         yield "replica", f"and {len(replicas) - _REPLICAS_SHOWN} more" if replicas else "no address is known"

@@ -46,6 +46,8 @@ class CallMetrics:
         )
         if source := endings.timeout_source(call, state, outcome, now):
             labels["hedgerow.deadline.source"] = source
+        if labels["hedgerow.replica"] != OTHER and not metrics.replica_series.admits(tuple(labels.values())):
+            labels["hedgerow.replica"] = OTHER
         metrics.attempt_duration.record(now - state.started, labels, within)
 
     def call_ended(

@@ -9,6 +9,9 @@ Labels = dict[str, Any]
 LABEL_SETS = 200
 # The same for an operation on one replica.
 REPLICA_SETS = 500
+# The series of attempts that name a replica. The SDK strips every label from a metric's series past its
+# 2,000th, so room must be left for a target's new kinds of failure.
+REPLICA_SERIES = 1500
 OTHER = "_OTHER"
 
 _CLOSED = ("rpc.system.name", "http.request.method", "url.scheme")

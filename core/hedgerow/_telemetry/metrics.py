@@ -5,7 +5,7 @@ import functools
 from opentelemetry.metrics import MeterProvider
 
 from hedgerow._telemetry.gauges import Gauges
-from hedgerow._telemetry.labels import LABEL_SETS, REPLICA_SETS, Bounded, LabelTable
+from hedgerow._telemetry.labels import LABEL_SETS, REPLICA_SERIES, REPLICA_SETS, Bounded, LabelTable
 
 # The instrumentation scope: its name and version.
 SCOPE = ("hedgerow", "0.1.0")
@@ -27,6 +27,7 @@ class Metrics:
         self.target_labels = LabelTable(REPLICA_SETS)
         self.server_labels = LabelTable()
         self.error_types = Bounded(LABEL_SETS)
+        self.replica_series = Bounded(REPLICA_SERIES)
         self.gauges = Gauges(meter)
 
         self.rpc_client = conventional(
