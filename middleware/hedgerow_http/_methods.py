@@ -26,6 +26,6 @@ def method_attributes(method: str) -> dict[str, object]:
 
 
 def redacted(query: str) -> str:
-    """A query with its names and none of its values. A lone word may itself be a token."""
+    """A query with its names and none of its values. A lone word may itself be a token, with padding."""
     parts = (part.partition("=") for part in query.split("&"))
-    return "&".join(f"{name}=REDACTED" if equals else "REDACTED" for name, equals, _ in parts)
+    return "&".join(f"{name}=REDACTED" if value.strip("=") else "REDACTED" for name, _, value in parts)

@@ -60,3 +60,10 @@ async def test_a_call_that_is_not_sampled_passes_that_on_and_its_retry_is_offere
     assert len(sampler.asked) == 2 and [
         span.attributes["hedgerow.attempt.number"] for span in spans.ended
     ] == [2]
+
+
+async def test_with_no_span_above_them_attempts_still_share_a_trace(connect, witness, spans):
+    witness.script(DOWN, DOWN)
+    await connect(call_spans=False).read()
+    first, *retries = spans.attempts
+    assert [span.parent.span_id for span in retries] == [first.context.span_id] * 2

@@ -147,10 +147,12 @@ async def test_the_stock_grpc_instrumentation_doubles_no_server_span(spans):
 async def test_no_secret_reaches_a_span_metric_or_log(adapter, connect, witness, spans, meters, caplog):
     caplog.set_level(logging.DEBUG, "hedgerow")
     witness.script(then=DOWN)
-    options = {} if adapter in adapters.GRPC else {"path": "/read?token=secret&secret"}
+    options = {} if adapter in adapters.GRPC else {"path": "/read?token=secret&secret&secret=="}
     to = [witness.address.replace("//", "//" if adapter == "aiohttp" else "//me:secret@")]  # it refuses both
     headers = {"authorization": "secret", "idempotency-key": "secret"}
-    await connect(to=to, meter_provider=meters.provider).read("secret", headers=headers, **options)
+    await connect(to=to, meter_provider=meters.provider, target="http://me:secret@stock?secret").read(
+        "secret", headers=headers, **options
+    )
     logged = [record.message for record in caplog.records if record.name == "hedgerow"]
     assert ["retrying" in line for line in logged] == [True, True, False] and "(attempts)" in logged[2]
     records = [vars(record) for record in caplog.records if record.name == "hedgerow"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,9 @@ from hedgerow._telemetry.providers import Telemetry
 
 # Routes that one client keeps worked out. What their targets have learned lives on without them.
 KEPT_ROUTES = 1024
+
+# Of a URL given as a target's name, which goes into telemetry: its user and password, and its query.
+_SECRET_PARTS = re.compile(r"(?<=://)[^/]*@|\?.*")
 
 
 def _route(table: PolicyTable, pattern: str | None, operation: Operation, target: str | None) -> Route:
@@ -53,7 +57,7 @@ class Client:
             raise ConfigError(f"target must be the dependency's name, not {target!r}")
         check_flag("call_spans", call_spans)
         self._source = policy if isinstance(policy, PolicySource) else PolicySource(PolicyTable(policy))
-        self._target = target
+        self._target = _SECRET_PARTS.sub("", target) if target and "://" in target else target
         self._blocking = blocking
         self._routes = functools.lru_cache(KEPT_ROUTES)(_route)
         self.call_spans = call_spans

@@ -122,7 +122,7 @@ def _state(route: Route, now: float) -> Iterator[tuple[str, str]]:
         text = f"{replica.address}: {', '.join(troubles) or 'in use'}"
         if replicas[1:]:  # an only replica is not measured
             # The balancer lets an idle replica's figure fade, which would make a hung one look quick.
-            seconds = max(replica._latency, replica.latency(now))
+            seconds = max(replica.peak, replica.latency(now))
             text += f"; {replica.in_flight} in flight, latency {duration(round(seconds, 3))}"
         yield "replica", text
     if not replicas or replicas[_REPLICAS_SHOWN:]:

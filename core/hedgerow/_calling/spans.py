@@ -59,6 +59,8 @@ class CallTelemetry:
         state, name = attempt.state, call.route.name
         if attempt.number > 1:
             name = f"{name} ({state.kind})"
+            if not trace.get_current_span(self._parent).get_span_context().is_valid and self.context:
+                self._parent = self.context  # the first attempt's span keeps them in one trace
         attributes = call.sender.describe(attempt.replica, attempt.number)
         if self._span is not None:
             _add_start(attributes, call, attempt)

@@ -26,7 +26,7 @@ class Replica:
         self.in_flight = self._failures = 0
         self.held_until = -math.inf  # by its own wait hint
         self.ready = True  # when it was last asked
-        self._latency = 0.0
+        self.peak = 0.0  # its latency when it was last heard from
         self._heard_at = self._probe_at = -math.inf
         for circuit in list(self.circuits.values()):
             circuit.reset()
@@ -46,7 +46,7 @@ class Replica:
     def latency(self, now: float) -> float:
         """Finagle's peak EWMA. An idle replica's fades, so that it is tried again; silence adds to it."""
         silence = now - self._heard_at
-        return max(self._latency, silence) if self.in_flight else self._latency * math.exp(-silence / _FADE)
+        return max(self.peak, silence) if self.in_flight else self.peak * math.exp(-silence / _FADE)
 
     def cost(self, now: float) -> float:
         if self.failing and now >= self._probe_at:
@@ -55,7 +55,7 @@ class Replica:
 
     def started(self, now: float) -> None:
         if not self.in_flight:
-            self._latency, self._heard_at = self.latency(now), now
+            self.peak, self._heard_at = self.latency(now), now
         self.in_flight += 1
         if self.failing:
             self._pause(now)
@@ -63,9 +63,9 @@ class Replica:
     def ended(self, seconds: float, healthy: bool | None, now: float) -> None:
         """`healthy` is None for an attempt that says nothing but that it took at least this long."""
         self.in_flight = max(self.in_flight - 1, 0)
-        if healthy or seconds > self._latency:
-            weight = 0.0 if seconds > self._latency else math.exp((self._heard_at - now) / _FADE)
-            self._latency, self._heard_at = weight * self._latency + (1 - weight) * seconds, now
+        if healthy or seconds > self.peak:
+            weight = 0.0 if seconds > self.peak else math.exp((self._heard_at - now) / _FADE)
+            self.peak, self._heard_at = weight * self.peak + (1 - weight) * seconds, now
         if healthy is False:
             self._failures += 1
             self._pause(now)
