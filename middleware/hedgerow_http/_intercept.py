@@ -10,6 +10,7 @@ from opentelemetry.trace import TracerProvider
 from hedgerow import ConfigError
 from hedgerow.adapter import Policies
 from hedgerow_http._client.client import HttpClient, Settings
+from hedgerow_http._client.patching import require
 
 AnyClient = TypeVar("AnyClient")
 
@@ -67,6 +68,7 @@ def _intercept(client: Any, settings: Settings) -> HttpClient:
 
         return session.intercept(client, settings)
     if _is(client, "aiohttp", "ClientSession"):
+        require("aiohttp", "3.13 or a later 3.x", sys.modules["aiohttp"], "ClientHandlerType")
         from hedgerow_http._aiohttp import middleware
 
         return middleware.intercept(client, settings)

@@ -6,6 +6,7 @@ import math
 import urllib.parse
 from typing import Self
 
+from hedgerow import Policy
 from hedgerow.adapter import now
 from hedgerow_http._client.client import HttpClient
 from hedgerow_http._client.origins import Endpoint
@@ -36,7 +37,8 @@ class Exchange:
         # A hook or an authentication flow is making this request, on the way to another.
         self._nested = (outer := current_exchange.get()) is not None and not outer.ended
         if endpoint is not None:
-            self.limit = self.started + (client.policy_for(endpoint).timeout or math.inf)
+            self._policy = client.policy_for(endpoint)
+            self.limit = self.started + (self._policy.timeout or math.inf)
 
     def __enter__(self) -> Self:
         self._token = current_exchange.set(self)
@@ -45,6 +47,9 @@ class Exchange:
     def __exit__(self, *exc_info: object) -> None:
         self.ended = True
         current_exchange.reset(self._token)
+
+    def policy_for(self, endpoint: Endpoint) -> Policy:
+        return self._policy if endpoint == self.endpoint else self.client.policy_for(endpoint)
 
     def is_own(self, request: object, endpoint: Endpoint) -> bool:
         if self._request is None:

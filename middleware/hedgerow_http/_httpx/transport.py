@@ -66,7 +66,11 @@ class _Intercepted:
 class _Sender(HttpSender):
     def __init__(self, shared: _Intercepted, choose: Callable[["URL"], Any], request: "Request") -> None:
         self._shared, self._library, self._choose, self._request = shared, shared.library, choose, request
-        super().__init__(shared.client, request, *_endpoint(request), request.headers)
+        # httpx's own lookups decode every header each time.
+        headers = {
+            name.lower().decode("latin-1"): value.decode("latin-1") for name, value in request.headers.raw
+        }
+        super().__init__(shared.client, request, *_endpoint(request), headers)
 
     def described(self) -> Call[Self]:
         stream = self._request.stream
@@ -75,7 +79,7 @@ class _Sender(HttpSender):
         self._limits: dict[str, float | None] = self._request.extensions.get("timeout") or {}
         body: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
         if internals.default_limit(self._library) is self._limits.get("read"):
-            self._replace_default_limits(self.client.policy_for(self.endpoint))
+            self._replace_default_limits(self.exchange.policy_for(self.endpoint))
         # httpx has limits of its own unless its user has said None, so Hedgerow's default never applies.
         return self.new_call(body, self._limits.get("read"))
 
@@ -98,13 +102,11 @@ class _Sender(HttpSender):
         if progress.attempt.number > 1 and self._rewind is not None:
             self._rewind()
             request.stream = internals.reopened(original.stream)
-        pairs = [
-            (name, value)
-            for name, value in original.headers.raw
-            if (key := name.decode("latin-1").lower()) not in ours and key not in wire.OF_ONE_ATTEMPT
-        ]
-        pairs += [(name.encode(), value.encode()) for name, value in ours.items()]
-        request.headers = type(original.headers)(pairs)
+        request.headers = original.headers.copy()
+        for name in wire.OF_ONE_ATTEMPT.intersection(self.request_headers()):
+            del request.headers[name]
+        for name, value in ours.items():
+            request.headers[name] = value
         request.extensions = {**original.extensions, "timeout": self._limits}
         origin, replica = self.endpoint.origin, self.replica_of(progress.attempt.replica)
         if replica != origin:
@@ -165,6 +167,7 @@ class _BlockingSender(_Sender, BlockingSender):
         if self._shared.watch(transport)[0]:
             progress.deadline = SocketDeadline(attempt.time_left)
             attempt.on_cancel(progress.deadline.expire)
+            progress.closed_by_others = type(transport) is not self._library.HTTPTransport
         else:  # its own limits are all that can end it
             left = attempt.time_left()
             request.extensions["timeout"] = {name: shrunk(own, left) for name, own in self._limits.items()}

@@ -38,6 +38,7 @@ class PoolProgress(Progress):
     pool: Any = None
     url: Any = None
     deadline: SocketDeadline | None = None  # for a blocking attempt
+    closed_by_others = False  # a user's transport may return the connection before the deadline lets go
 
 
 def pools_behind(transport: object, depth: int = 0) -> Iterator[Any]:
@@ -201,8 +202,10 @@ class _Place:
             self._stream = http2.Stream(self._connection(), details["stream_id"], request)
             if not self._stream.connection.is_available():  # it ended while this waited for a stream
                 raise library.ConnectionNotAvailable
-        elif self._queue.blocking:
+        else:
             self._hold(getattr(self._connection(), "_network_stream", None))
+            if not progress.closed_by_others:  # nothing more is to be heard, and tracing is not free
+                request.extensions["trace"] = self._users_trace
         if progress.time_left() <= 0:
             raise library.ConnectTimeout("timed out")
         for name, value in progress.sending(value for _, value in request.headers).items():
