@@ -114,6 +114,24 @@ async def test_a_write_carries_no_forwarded_header_of_another_attempt(connect, w
     assert wire.OF_ONE_ATTEMPT.isdisjoint(witness.arrivals[0].headers)
 
 
+@pytest.mark.parametrize("adapter", [*adapters.HTTPX, "aiohttp"])
+@pytest.mark.parametrize("block", [False, True], ids=["close", "with"])
+async def test_closing_a_client_ends_its_waiting_calls(adapter, connect, witness, spans, block):
+    witness.script(Step("rate_limited", wait=15))
+    client = connect(Policy(timeout=60))
+    read = asyncio.create_task(client.read())
+    await eventually(lambda: spans.attempts)
+    if not block:
+        await client.close()
+    elif adapter in adapters.ASYNC:
+        await type(client.client).__aexit__(client.client, None, None, None)
+    else:
+        type(client.client).__exit__(client.client, None, None, None)
+    with pytest.raises(RuntimeError, match="closed"):
+        await asyncio.wait_for(read, 10)
+    assert witness.count == 1
+
+
 async def test_a_bad_certificate_is_tried_once(adapter, connect, new_witness, spans):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(context)

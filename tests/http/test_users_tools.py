@@ -73,8 +73,8 @@ async def test_requests_mock(connect, witness):
 
 
 async def test_a_method_that_is_patched_on_the_class_later_is_used(adapter, connect, witness):
-    client, library = connect(), adapters.library_of(adapter)
-    kind = library.Session if adapter == "requests" else type(client.client)
+    client = connect()
+    kind = next(each for each in reversed(type(client.client).__mro__) if hasattr(each, "request"))
     name = "_request" if adapter == "aiohttp" else "send"
     with mock.patch.object(kind, name, side_effect=KeyError), pytest.raises(KeyError):
         await client.write()

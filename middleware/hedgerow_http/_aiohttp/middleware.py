@@ -255,5 +255,10 @@ def intercept(session: ClientSession, settings: Settings) -> HttpClient:
         with Exchange(ours, endpoint):
             return await send(method, url, **options)
 
+    async def close(_: object, close_session: Callable[[], Awaitable[None]]) -> None:
+        ours.core.close(functools.partial(RuntimeError, "Session is closed"))
+        await close_session()
+
+    wrap(session, "close", close)
     internals.take_over(session, request, _TRACE)
     return ours

@@ -19,6 +19,7 @@ from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respon
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._httpx.bodies import AsyncBody, BlockingBody, Body
+from hedgerow_http._httpx.closing import end_calls_on_close
 from hedgerow_http._httpx.internals import client as internals
 from hedgerow_http._httpx.internals import http2, pool
 
@@ -282,5 +283,6 @@ def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Set
             return await send(request, **options)
 
     internals.stand_before_transports(client, functools.partial(_Transport, _Intercepted(library, ours)))
+    end_calls_on_close(client, ours.core, blocking=blocking)
     wrap(client, "send", send_blocking if blocking else send_async)
     return ours
