@@ -12,6 +12,7 @@ import aiohttp
 import pytest
 import requests
 import trustme
+from aiohttp import web
 
 import hedgerow
 import hedgerow_http
@@ -19,6 +20,7 @@ from hedgerow import Hedge, Policy, Retry
 from hedgerow.testing import virtual_clock
 from tests.support import Stopwatch, adapters, eventually
 from tests.support.adapters import plain_http_client, pooled_http_client
+from tests.support.servers import aiohttp_serving
 from tests.support.witness import DOWN, HANG, Step
 
 ENDLESS = Step(messages=1_000_000, gap=0.05)
@@ -131,6 +133,23 @@ async def test_a_streamed_body_that_breaks_is_not_retried(connect, witness, span
         await client.rest_of(response)
     await client.shut(response)
     assert (witness.count, spans.reasons) == (1, ["committed"])
+
+
+async def test_a_hedged_call_whose_body_ends_at_once_ends_its_spans(connect, spans):
+    async def answer(request):
+        await (response := web.StreamResponse()).prepare(request)
+        for _ in range(int(request.match_info["steps"])):
+            await asyncio.sleep(0)
+        await response.write_eof(b"x")
+        return response
+
+    app = web.Application()
+    app.router.add_get("/{steps}", answer)
+    async with aiohttp_serving(app) as origin:
+        client = connect(Policy(hedge=Hedge(delay=5)), to=[origin])
+        assert {(await client.read(path=f"/{steps}")).text for steps in range(8)} == {"x"}
+        await client.close()
+    assert spans.all_ended()
 
 
 async def test_a_streamed_body_ends_at_the_deadline(connect, witness, spans):

@@ -69,6 +69,7 @@ class _Sender(HttpSender, AsyncSender):
 
     def __init__(self, client: HttpClient, request: ClientRequest, handler: ClientHandlerType) -> None:
         self._request, self._handler, url = request, handler, request.url
+        self.streamed: dict[ClientResponse, Attempt] = {}
         endpoint = _endpoint(request.method, url)
         super().__init__(client, (request.method, url), endpoint, url.raw_query_string, request.headers)
 
@@ -118,7 +119,7 @@ class _Sender(HttpSender, AsyncSender):
                 attempt.commit()
         if streaming:
             attempt.responded()
-            _Body(self, attempt, response)
+            self.streamed[response] = attempt
         return Reply(self.outcome(attempt, response, response.status), response, streaming)
 
     async def _read_ahead(self, response: ClientResponse, failed: bool) -> bool:
@@ -136,6 +137,7 @@ class _Sender(HttpSender, AsyncSender):
         return not content.is_eof() and response.connection is not None
 
     async def discard(self, answer: ClientResponse) -> None:
+        self.streamed.pop(answer, None)
         answer.close()
 
     def edit_headers(self, response: ClientResponse, changes: Mapping[str, str | None]) -> None:
@@ -188,11 +190,13 @@ class _Body:
     _timer: asyncio.TimerHandle | None = None
 
     def __init__(self, sender: _Sender, attempt: Attempt, response: ClientResponse) -> None:
-        assert response.connection is not None
-        self._sender, self._attempt = sender, attempt
-        self._content, self._connection = response.content, response.connection
-        self._connection.add_callback(self._ended)
-        self._wait()
+        self._sender, self._attempt, self._content = sender, attempt, response.content
+        if response.connection is None:  # it ended while its call was being decided
+            self._ended()
+        else:
+            self._connection = response.connection
+            self._connection.add_callback(self._ended)
+            self._wait()
 
     def _wait(self) -> None:
         if (seconds := shrunk(None, self._attempt.time_left())) is not None:
@@ -219,11 +223,14 @@ class _Body:
 async def _middleware(
     client: HttpClient, limits: ClientTimeout, request: ClientRequest, handler: ClientHandlerType
 ) -> ClientResponse:
-    answer = await respond_async(_Sender(client, request, handler).described(limits))
+    sender = _Sender(client, request, handler)
+    answer = await respond_async(sender.described(limits))
     if isinstance(answer, web.Response):
         return internals.made_up(request, answer)
     if not isinstance(answer, ClientResponse):
         raise TypeError(f"Policy.fallback must return an aiohttp.web.Response, not {answer!r}")
+    if attempt := sender.streamed.pop(answer, None):
+        _Body(sender, attempt, answer)
     return answer
 
 
