@@ -7,7 +7,6 @@ import pytest
 
 import hedgerow
 from hedgerow import Hedge, Policy, Retry
-from hedgerow.adapter import Description
 from tests.support import Stopwatch, adapters, eventually
 from tests.support.witness import DOWN, HANG, Step
 
@@ -94,7 +93,7 @@ async def test_a_servers_own_timeout_at_the_end_of_an_attempt_counts_as_ours(con
 
 @pytest.mark.parametrize("adapter", [*adapters.GRPC, "requests"])
 async def test_a_call_with_no_limit_at_all_still_ends(connect, witness, monkeypatch):
-    monkeypatch.setattr(Description.__new__, "__defaults__", (None, None, 0.3, *Description(None)[4:]))
+    monkeypatch.setattr("hedgerow_grpc._client.call.DEFAULT_TIMEOUT", 0.3)
     monkeypatch.setattr("hedgerow_http._client.sender.DEFAULT_TIMEOUT", 0.3)
     witness.script(HANG, then=Step(delay=0.5))
     error = (await connect().read()).error

@@ -77,7 +77,7 @@ async def _sleep(call: Call[AsyncSender]) -> None:
 
 
 async def _send(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failure:
-    token = None if attempt.context is None else context.attach(attempt.context)
+    token = context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
     alarm = Alarm(attempt.due)
     try:
         # The alarm is set after the first step, in which the sender may hand the timeout to its library.

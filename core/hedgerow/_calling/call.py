@@ -26,7 +26,6 @@ from hedgerow._calling.engine import Engine
 from hedgerow._calling.limits import Limits
 from hedgerow._calling.sender import AsyncSender, Description, Failure, Reply, Sender
 from hedgerow._calling.spans import CallTelemetry
-from hedgerow._policy.settings import Policy
 from hedgerow._runtime.scope import current_scope
 from hedgerow._runtime.waiter import Waiter
 from hedgerow._targets.tenants import tenant_of
@@ -70,7 +69,9 @@ class _Caller(Waiter):
 class Call(Generic[AnySender]):
     """One call with all its attempts. Give it to `run`, `run_async` or `BackgroundCall`, once.
 
-    It takes its deadline, overrides and trace from the context in which it is made.
+    It takes its deadline, overrides and trace from the context in which it is made. Its `policy` is the one
+    that applies. `service_config` says that this has gRFC A6's meaning. `wait_for_ready` says whether to wait
+    for a connection that is down, and is None to leave that to the library.
 
     Args:
         client: The client that makes it.
@@ -80,6 +81,7 @@ class Call(Generic[AnySender]):
 
     __slots__ = (
         *("client", "description", "sender", "route", "limits", "waiter", "attempts", "engine", "key"),
+        *("policy", "service_config", "wait_for_ready"),
         *("_hop", "_observer", "_ended"),
     )
 
@@ -94,6 +96,9 @@ class Call(Generic[AnySender]):
         self.description = description
         self.sender = sender
         self.route = route = client.route(description.operation, description.path, changes)
+        self.policy = route.policy
+        self.service_config = route.a6 is not None
+        self.wait_for_ready = route.wait_for_ready
         self.limits = Limits(description, route, scope, now)
         self.waiter = waiter = _Caller()
         waiter.sender = sender
@@ -132,21 +137,6 @@ class Call(Generic[AnySender]):
     def may_repeat(self) -> bool:
         """Whether the policy allows a second attempt, so that the request must be kept."""
         return self.route.attempts > 1
-
-    @property
-    def policy(self) -> Policy:
-        """The one that applies to it."""
-        return self.route.policy
-
-    @property
-    def service_config(self) -> bool:
-        """Whether that comes from a gRPC service config, and so has gRFC A6's meaning."""
-        return self.route.a6 is not None
-
-    @property
-    def wait_for_ready(self) -> bool | None:
-        """Whether to wait for a connection that is down. None leaves that to the library."""
-        return self.route.a6.wait_for_ready if self.route.a6 else self.route.patient or None
 
     def time_left(self) -> float:
         """The seconds to its deadline, or infinity."""

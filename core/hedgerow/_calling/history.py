@@ -75,7 +75,7 @@ def learn_from_success(route: Route, attempt: AttemptState, now: float) -> None:
     target, seconds = route.target, (attempt.responded_at or now) - attempt.started
     attempt.healthy = True
     usual = target.usual_latency or seconds  # a race loses one sample
-    target.usual_latency = usual**0.875 * seconds**0.125 if seconds > 0 else usual
+    target.usual_latency = usual * 1.1 if seconds > usual else usual / 1.1
     if route.budget is not None:
         route.budget.succeeded(now)
     for latency in route.latencies:

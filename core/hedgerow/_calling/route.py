@@ -34,6 +34,7 @@ class Operation(NamedTuple):
         known_write: Though it declares nothing, its neighbours do, so it must be a write.
         label: What telemetry calls it, where `name` may be any text.
         overridable: `override` blocks apply to it.
+        inner_layers: Other code may run inside an attempt, and should find its span to be the current one.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Operation(NamedTuple):
     known_write: bool = False
     label: str | None = None
     overridable: bool = True
+    inner_layers: bool = True
 
 
 def resolve_safety(match: Match, declared: Safety) -> Safety:
@@ -65,6 +67,7 @@ class Route:
         self, operation: Operation, match: Match, target: str, overridden: frozenset[str] = frozenset()
     ) -> None:
         self.operation = operation
+        self.inner_layers = operation.inner_layers
         self.pattern = match.pattern
         self.policy = policy = match.policy
         self.a6 = a6 = policy if isinstance(policy, A6Policy) else None
@@ -80,6 +83,7 @@ class Route:
         self.non_fatal = a6.non_fatal if a6 and policy.hedge else None
         self.exact_pushback = isinstance(retry, A6Retry)
         self.patient = retry is not None and retry.attempts is None
+        self.wait_for_ready = a6.wait_for_ready if a6 else self.patient or None
         counted_hedge = hedge if self.non_fatal is None else policy.hedge
         retries = (retry.attempts or MOST_ATTEMPTS) if retry else 1
         self.attempts = max(retries, counted_hedge.attempts if counted_hedge else 1)

@@ -46,7 +46,7 @@ def run(call: Call[BlockingSender]) -> Any:
 
 
 def _send(call: Call[BlockingSender], attempt: LiveAttempt) -> Reply | Failure:
-    token = None if attempt.context is None else context.attach(attempt.context)
+    token = context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
     try:
         return call.sender.send(attempt)
     except Exception as error:
@@ -194,7 +194,9 @@ class BackgroundCall:
 
     def _start(self, attempt: LiveAttempt) -> None:
         sender = self._call.sender
-        token = None if attempt.context is None else context.attach(attempt.context)
+        token = (
+            context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
+        )
         try:
             if isinstance(sender, CallbackSender):
                 sender.start(attempt, functools.partial(self._returned, attempt))

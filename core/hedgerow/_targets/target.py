@@ -47,7 +47,7 @@ class Target:
         self._lock = threading.Lock()
         self.lines = Lines()
         self.race_places = threading.Semaphore(THREADED_RACES)
-        self.usual_latency = 0.0  # a recent geometric mean, which a few slow answers hardly move
+        self.usual_latency = 0.0  # each answer moves it a step, so that it settles at the median
         parts: list[shared.Resettable] = [*self.accounts.values(), *self.replicas.values()]
         for part in (*parts, *self._latencies.values()):
             part.reset()

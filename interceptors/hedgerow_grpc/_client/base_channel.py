@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, Generic
 
 from hedgerow.adapter import Attempt, Client
@@ -33,7 +33,9 @@ class BaseChannel(Ours, Generic[Channel]):
     ) -> Any:
         pool = self._pool
         # Made at a replica's first use. A channel of `grpc.intercept_channel` asks for a method at each call.
-        callables: weakref.WeakKeyDictionary[Subchannel[Channel], object] = weakref.WeakKeyDictionary()
+        callables: MutableMapping[Subchannel[Channel], object] = (
+            {} if pool.fixed else weakref.WeakKeyDictionary()
+        )
 
         def lease(attempt: Attempt) -> object:
             subchannel = pool.lease(attempt)
@@ -47,6 +49,8 @@ class BaseChannel(Ours, Generic[Channel]):
             return made
 
         operation = self._client.operation(method, shape.startswith("stream"), shape.endswith("stream"))
+        if pool.fixed and not pool.has_inner_layers:
+            operation = operation._replace(inner_layers=False)
         endpoint = Endpoint(
             self._client, operation, lease, pool.release, lambda: pool.has_inner_layers, request_serializer
         )

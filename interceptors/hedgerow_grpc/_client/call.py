@@ -9,7 +9,17 @@ import grpc
 from google.protobuf.message import Message
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import Attempt, Call, Description, Failure, GiveUp, OwnError, Sender, wire
+from hedgerow.adapter import (
+    DEFAULT_TIMEOUT,
+    Attempt,
+    Call,
+    Description,
+    Failure,
+    GiveUp,
+    OwnError,
+    Sender,
+    wire,
+)
 from hedgerow_grpc._client.methods import Endpoint, span_attributes
 from hedgerow_grpc._client.replicas import TWICE
 from hedgerow_grpc._status import TIMED_OUT, Pairs, Status, as_headers, outcome_of, status_in
@@ -66,7 +76,11 @@ class GrpcSender(Sender, Generic[Rpc]):
         body: Literal["memory", "rewindable"] = "memory",
     ) -> Call[Self]:
         sender = cls(endpoint, request, metadata, options)
-        call = Call(endpoint.client.client, Description(endpoint.operation, None, timeout, body=body), sender)
+        call = Call(
+            endpoint.client.client,
+            Description(endpoint.operation, None, timeout, DEFAULT_TIMEOUT, body),
+            sender,
+        )
         sender._headers_commit = call.service_config
         if options["wait_for_ready"] is None:
             options["wait_for_ready"] = call.wait_for_ready
