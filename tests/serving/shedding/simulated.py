@@ -195,7 +195,7 @@ def serve_through_middleware(visits, workers, *, cancels=True):
     return served
 
 
-def serve_on_loop(visits, *, like_grpc, overhead=0.0001, background=0.0):
+def serve_on_loop(visits, *, like_grpc, overhead=0.0001, background=0.0, awaits=0):
     """Work is CPU time, and so is the overhead of a request, half of which comes before the limiter.
 
     Under ASGI, a turn takes in every waiting request, whose time starts then. grpc.aio takes in one in two
@@ -214,6 +214,8 @@ def serve_on_loop(visits, *, like_grpc, overhead=0.0001, background=0.0):
         for _ in range(2 * like_grpc):  # the message is read
             await asyncio.sleep(0)
         runs = permit.start(loop.now, deadline)
+        for _ in range(awaits * runs):  # before the handler's work
+            await asyncio.sleep(0)
         loop.now += overhead / 2 + (visit.work if runs and loop.now < deadline else 0)
         permit.release(loop.now, timed_out=loop.now >= deadline)
         visit.finish(loop.now, None if runs else "shed")

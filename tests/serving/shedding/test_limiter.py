@@ -125,6 +125,13 @@ def test_a_pause_of_the_loop_sheds_nothing(like_grpc):
     assert count(serve_on_loop(visits, like_grpc=like_grpc), "ok") == len(visits)
 
 
+@pytest.mark.parametrize("like_grpc", [False, True])
+@pytest.mark.parametrize("rate", [150, 500])
+def test_a_loop_whose_handlers_await_before_they_compute_answers_in_time(like_grpc, rate):
+    visits = serve_on_loop(traffic(rate, 0, 6, 0.02, timeout=0.5), like_grpc=like_grpc, awaits=2)
+    assert goodput(visits, 3, 6) >= 0.85 * 50
+
+
 def test_a_loop_that_is_busy_with_other_work_sheds_nothing():
     visits = traffic(100, 0, 10, 0.0005, timeout=0.5)
     assert count(serve_on_loop(visits, like_grpc=False, background=0.03), "ok") == len(visits)

@@ -41,7 +41,7 @@ class Permit:
         allowed = allowed_time(self._came if deadline < self.stated else self._seen, deadline)
         limiter.latest_allowed = allowed
         if waited >= allowed:
-            limiter.waiting.note_miss(now, waited, waited)
+            limiter.waiting.note_miss(now, waited)
         if now >= deadline:  # it is answered as late instead
             return True
         if self._route is None:
@@ -64,8 +64,9 @@ class Permit:
         latency, took, allowed = max(now - self._started, 1e-9), now - self._came, self._allowed
         with self._limiter.lock:
             limit.running -= 1
-            if took >= allowed:
-                self._limiter.waiting.note_miss(now, took - latency, took)
+            # The wait for a loop goes on after the start, at every `await`, so less of it has been seen.
+            if took >= allowed and took - latency > took / (2 if self.number else 5):
+                self._limiter.waiting.note_miss(now, took)
             # One that was cut short, by its wait or by its caller, says nothing of how long handlers take.
             if not timed_out or latency > SLOW * allowed:
                 limit.record(now, latency, allowed, self._in_flight, timed_out=timed_out)
@@ -100,7 +101,9 @@ class Limiter:
         loop, watch = asyncio.get_running_loop(), getattr(self._loops, "watch", None)
         if watch is None or watch.loop is not loop:
             watch = self._loops.watch = LoopWatch(loop)
-        _held.set(held := watch.arrive(min(deadline - clock.now(), self.latest_allowed)))
+        now = clock.now()
+        watch.shedding = self.waiting.sheds(now)
+        _held.set(held := watch.arrive(min(deadline - now, self.latest_allowed)))
         return held.verdict if held else None
 
     def admit(

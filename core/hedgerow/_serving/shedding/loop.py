@@ -9,12 +9,13 @@ import asyncio
 import contextvars
 import dataclasses
 import math
+from collections import deque
 
 from hedgerow._base import clock
 
 # Arrivals are held once the loop has been busy for a fifth of their time, within these bounds.
 _SOONEST, _LATEST = 0.1, 1.0
-# The loop has caught up once it has idled for this long.
+# The loop has caught up once it has idled this long. After long work, a false end would cost more.
 _IDLE = 0.003
 # After an arrival, the loop is watched for some turns, in which a server may bring in the next one. Then it
 # is watched in naps, which leave the CPU to the thread that feeds grpc.aio's loop.
@@ -43,6 +44,8 @@ class LoopWatch:
         self._began = self._stepped = self._hold_began = -math.inf
         self._passed = 0  # arrivals of this watch that were not held
         self._held: list[Held] = []
+        self.shedding = self._one_by_one = False
+        self._going: deque[Held] = deque()
         self._idle, self._quiet_steps, self._hold_steps = 0.0, 0, 0
         self._nap: asyncio.TimerHandle | None = None
 
@@ -50,7 +53,7 @@ class LoopWatch:
         """None lets the request go on at once."""
         now = clock.now()
         if not self.watching:
-            if now - self._began >= _WATCH_EVERY:
+            if self.shedding or now - self._began >= _WATCH_EVERY:
                 self._watch(now)
             return None
         self._quiet_steps = 0
@@ -58,9 +61,11 @@ class LoopWatch:
             self._nap.cancel()
             self._count_nap(now)
             self.loop.call_soon(self._step, context=self._context)
+        tolerated = min(max(allowed / 5, _SOONEST), _LATEST)
         if len(self._held) >= MOST_HELD:
+            self._one_by_one = False
             self._let_go(now)
-        elif not self._held and now - self._began < min(max(allowed / 5, _SOONEST), _LATEST):
+        elif not (self._held or self._going or self.shedding or now - self._began > tolerated):
             self._passed += 1
             return None
         if not self._held:
@@ -84,10 +89,19 @@ class LoopWatch:
         if self._nap is not None:
             self._count_nap(now)
         self._quiet_steps += 1
-        if self._held and (self._idle >= _IDLE or self._held_too_long(now)):
+        caught_up = self._idle >= _IDLE * min(1 + 5 * (now - self._began), 6)
+        if self._going:
+            self._quiet_steps = 0
+            for _ in range(1 if self._one_by_one else len(self._going)):
+                if not (verdict := self._going.popleft().verdict).done():
+                    verdict.set_result(True)
+            self.loop.call_soon(self._step, context=self._context)
+        elif self._held and (caught_up or self._held_too_long(now)):
+            # If one goes on in each turn, its wait includes the work of those before, even if they `await`.
+            self._one_by_one = caught_up and (self.shedding or now - self._began > 2 * _SOONEST)
             self._let_go(now)
             self._watch(now)
-        elif self._idle >= _IDLE:
+        elif caught_up:
             self.watching = False
         elif self._quiet_steps < _TURNS:
             self.loop.call_soon(self._step, context=self._context)
@@ -96,7 +110,9 @@ class LoopWatch:
 
     def _held_too_long(self, now: float) -> bool:
         self._hold_steps += 1
-        if self._hold_steps <= _TURNS / 2:  # the last handlers to go on may still be running
+        if self._hold_steps <= _TURNS * (
+            2 if self.shedding else 0.5
+        ):  # the last handlers to go on may still be running
             self._hold_began = now
         return now - self._hold_began > min(_SHORTEST_HOLD + _HOLD_COST * len(self._held), _LONGEST_HOLD)
 
@@ -104,6 +120,5 @@ class LoopWatch:
         gap = (now - self._began) / (self._passed + len(self._held))
         for number, held in enumerate(self._held, self._passed + 1):
             held.came = min(self._began + number * gap, held.seen)
-            if not held.verdict.done():
-                held.verdict.set_result(True)
+        self._going += self._held
         self._held = []

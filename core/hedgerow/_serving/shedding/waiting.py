@@ -19,17 +19,15 @@ class WaitLimit:
         self._joined = self._left = 0
         self._starts: deque[float] = deque(maxlen=32)
 
-    def note_miss(self, now: float, waited: float, took: float) -> None:
-        if waited > took / 2:  # otherwise the handler is to blame, and a shorter queue would not have helped
-            self._slowest = max(took, self._slowest if self._sheds(now) else 0)
-            self._missed_at = now
+    def note_miss(self, now: float, took: float) -> None:
+        self._slowest, self._missed_at = max(took, self._slowest if self.sheds(now) else 0), now
 
-    def _sheds(self, now: float) -> bool:
+    def sheds(self, now: float) -> bool:
         return now - max(self._missed_at, self._refusals.latest) < 2 * self._slowest
 
     def admits(self, now: float, wait: float, work: float, allowed: float, *, repeat: bool) -> bool:
         """Whether a request may go on that waits `wait` seconds, for a handler that takes `work`."""
-        if not self._sheds(now) or self._slowest <= SLOW * allowed:
+        if not self.sheds(now) or self._slowest <= SLOW * allowed:
             return True
         room = max(TARGET * allowed - work, _LEAST_WAIT * allowed)
         return self._refusals.fits(wait, room, now, repeat=repeat)
