@@ -232,3 +232,23 @@ async def test_httpcore_still_fails_every_stream_when_one_times_out(adapter, ser
             await asyncio.to_thread(bare.get, f"{server.address}/after/3000", timeout=30)
         with pytest.raises(timeout):
             await hasty
+
+
+@pytest.mark.parametrize("adapter", ["httpx", "httpx2", "requests"])
+def test_blocking_libraries_still_give_each_address_the_whole_limit(adapter, unanswered_port, monkeypatch):
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", unanswered_port))] * 4
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: found)
+    with (
+        adapters.plain_http_client(adapter) as bare,
+        pytest.raises(adapters.library_of(adapter).ConnectTimeout),
+    ):
+        watch = Stopwatch()
+        bare.get(f"http://localhost:{unanswered_port}", timeout=0.05)
+    assert watch.seconds >= 0.2
+
+
+@pytest.mark.parametrize("adapter", ["aiohttp"])
+async def test_aiohttp_still_tries_a_second_time_by_itself(adapter, witness):
+    witness.script(Step(raw=b""))
+    async with adapters.plain_http_client(adapter) as bare, bare.put(witness.address) as response:
+        assert (response.status, witness.count) == (200, 2)
