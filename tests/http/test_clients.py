@@ -374,10 +374,12 @@ def test_urllib3s_own_retries_are_refused(witness):
         requests.Session(),
         hedgerow_http.intercept_client(requests.Session(), Policy(retry=Retry())),
     )
-    for session in (early, late):
-        session.mount("http://", retrying)
+    early.mount("http://", retrying)
     with pytest.raises(hedgerow.ConfigError, match="max_retries"):
         hedgerow_http.intercept_client(early)
+    with pytest.raises(hedgerow.ConfigError, match="max_retries"):
+        late.mount("http://", retrying)
+    late.get_adapter("http://").max_retries = retrying.max_retries
     with pytest.raises(hedgerow.ConfigError, match="max_retries"):
         late.get(witness.address)
     assert witness.count == 0

@@ -98,6 +98,75 @@ def test_a_session_keeps_its_public_ways(witness):
 
 
 @on_requests
+def test_an_adapter_gets_the_callers_timeout_and_may_put_its_own_in_place_of_none(witness):
+    given = []
+
+    class WithDefault(requests.adapters.HTTPAdapter):
+        def send(self, request, timeout, **options):
+            given.append(timeout)
+            return super().send(request, timeout=timeout or 0.05, **options)
+
+    with intercept_client(requests.Session()) as session:
+        session.mount("http://", WithDefault())
+        assert session.get(witness.address, timeout=7).ok and session.get(witness.address, timeout=(6, 7)).ok
+        witness.script(then=HANG)
+        for body in (b"in memory", iter([b"streamed"])):
+            with pytest.raises(requests.ReadTimeout, match=r"0\.05"):
+                session.post(witness.address, data=body)
+    assert given == [7, (6, 7), None, None]
+
+
+@on_requests
+def test_a_streamed_upload_with_no_limit_still_ends(witness, monkeypatch):
+    monkeypatch.setattr("hedgerow_http._requests.session.DEFAULT_TIMEOUT", 0.05)
+    witness.script(HANG)
+    with intercept_client(requests.Session()) as session, pytest.raises(requests.ReadTimeout):
+        session.post(witness.address, data=iter([b"streamed"]))
+
+
+@pytest.mark.parametrize("prepare", [lambda session: session, intercept_client], ids=["bare", "intercepted"])
+def test_a_port_that_is_no_number_is_left_to_the_adapter(prepare):
+    session, adapter = prepare(requests.Session()), requests_mock.Adapter()
+    adapter.client = "its own"
+    adapter.register_uri("GET", "mock://image:latest/", text="found")
+    adapter.register_uri("GET", "mock://moved/", status_code=302, headers={"location": "http://127.0.0.1:x/"})
+    session.mount("mock://", adapter)
+    response = session.get("mock://image:latest/")
+    assert (response.text, response.connection.client) == ("found", "its own")
+    with pytest.raises(requests.exceptions.InvalidURL):
+        session.get("mock://moved/")
+
+
+def test_a_subclass_of_an_httpx_client_keeps_its_own_arguments():
+    class Tagging(httpx.Client):
+        def send(self, request, tag, **options):
+            return tag, super().send(request, **options).status_code
+
+    client = intercept_client(Tagging(transport=httpx.MockTransport(lambda _: httpx.Response(200))))
+    assert client.send(client.build_request("GET", "http://catalog.test"), "tag") == ("tag", 200)
+
+
+@pytest.mark.parametrize("kind", [httpx.Client, httpx.AsyncClient])
+async def test_a_copy_of_an_httpx_client_uses_its_own_credentials_and_closes_alone(kind):
+    seen = []
+
+    def answer(request):
+        seen.append(request.headers["authorization"])
+        return httpx.Response(503 if len(seen) % 2 else 200)
+
+    async def done(result):
+        return await result if kind is httpx.AsyncClient else result
+
+    original = intercept_client(kind(transport=httpx.MockTransport(answer), auth=("a", "a")))
+    other = copy.copy(original)
+    other.auth = ("b", "b")
+    assert (await done(other.get("http://catalog.test"))).is_success
+    await done(other.aclose() if kind is httpx.AsyncClient else other.close())
+    assert (await done(original.get("http://catalog.test"))).is_success
+    assert seen == ["Basic Yjpi"] * 2 + ["Basic YTph"] * 2
+
+
+@on_requests
 async def test_a_write_that_an_adapter_sends_by_hand_is_not_repeated(connect, witness):
     class ByHand(requests.adapters.HTTPAdapter):
         def send(self, request, **options):

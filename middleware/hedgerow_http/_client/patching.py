@@ -41,7 +41,26 @@ def wrap(subject: object, name: str, wrapper: Callable[..., Any], *, weak: bool 
 
     # Mocking tools choose their stand-in by whether a method is async.
     vars(subject)[name] = chosen = awaited if inspect.iscoroutinefunction(wrapper) else wrapped
-    vars(chosen)["hedgerow_wrapper"] = wrapper
+    vars(chosen).update(hedgerow_wrapper=wrapper, hedgerow_own=own)
+
+
+def shallow_copy(subject: object) -> object:
+    """A copy whose wrapped methods act on it. Those of `copy.copy`'s would act on the original."""
+    other = object.__new__(type(subject))
+    vars(other).update(vars(subject))
+    for name, method in vars(subject).items():
+        # `functools.wraps` hands the marks on to another's wrapper, which has to stay.
+        if (
+            inspect.isfunction(method)
+            and "hedgerow_own" in vars(method)
+            and "__wrapped__" not in vars(method)
+        ):
+            if (own := vars(method)["hedgerow_own"]) is None:
+                del vars(other)[name]
+            else:
+                vars(other)[name] = own
+            wrap(other, name, vars(method)["hedgerow_wrapper"])
+    return other
 
 
 @functools.cache

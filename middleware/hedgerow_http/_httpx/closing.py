@@ -1,10 +1,10 @@
-"""Ends the calls that are waiting for a retry when their httpx client is closed."""
+"""Ends the calls that are waiting for a retry when their httpx client is closed, and not a copy of it."""
 
 import functools
 from typing import Any
 
 from hedgerow.adapter import Client
-from hedgerow_http._client.patching import mixed
+from hedgerow_http._client.patching import mixed, shallow_copy
 
 _CLOSED = functools.partial(RuntimeError, "Cannot send a request, as the client has been closed.")
 
@@ -14,7 +14,14 @@ def _end_calls(client: object) -> None:
         core.close(_CLOSED)
 
 
-class _Blocking:
+class _Copyable:
+    def __copy__(self) -> object:
+        other = shallow_copy(self)
+        vars(other).pop("_hedgerow", None)
+        return other
+
+
+class _Blocking(_Copyable):
     def close(self) -> None:
         _end_calls(self)
         super().close()  # type: ignore[misc]
@@ -24,7 +31,7 @@ class _Blocking:
         return super().__exit__(*exc_info)  # type: ignore[misc]
 
 
-class _Async:
+class _Async(_Copyable):
     async def aclose(self) -> None:
         _end_calls(self)
         await super().aclose()  # type: ignore[misc]

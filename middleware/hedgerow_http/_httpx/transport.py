@@ -271,16 +271,20 @@ def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Set
         return Exchange(ours, _endpoint(request)[0], request, streamed=bool(options.get("stream")))
 
     def send_blocking(
-        _: object, send: Callable[..., object], request: "Request", **options: object
+        _: object, send: Callable[..., object], request: "Request", *args: object, **options: object
     ) -> object:
         with exchange(request, options):
-            return send(request, **options)
+            return send(request, *args, **options)
 
     async def send_async(
-        _: object, send: Callable[..., Awaitable[object]], request: "Request", **options: object
+        _: object,
+        send: Callable[..., Awaitable[object]],
+        request: "Request",
+        *args: object,
+        **options: object,
     ) -> object:
         with exchange(request, options):
-            return await send(request, **options)
+            return await send(request, *args, **options)
 
     internals.stand_before_transports(client, functools.partial(_Transport, _Intercepted(library, ours)))
     end_calls_on_close(client, ours.core, blocking=blocking)

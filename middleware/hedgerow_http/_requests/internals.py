@@ -23,6 +23,7 @@ _DEADLINE = "hedgerow_deadline"
 class PoolProgress(Progress):
     deadline: SocketDeadline
     server_name: str | None = None  # for TLS, where the URL has a replica's address
+    step_limit: float | None = None  # for connecting and reading, where the adapter gives its pool no limit
     pool: Any = None
 
     def fail(self, error: BaseException) -> bool:
@@ -65,7 +66,17 @@ def _find_pool(adapter: object, find: Callable[..., Any], *args: object, **kwarg
     if isinstance(pool, urllib3.HTTPConnectionPool):
         wrap(pool, "_put_conn", _put_connection, weak=True)
         wrap(pool, "_get_conn", _get_connection, weak=True)
+        wrap(pool, "urlopen", _open, weak=True)
     return pool
+
+
+def _open(pool: object, urlopen: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    own, progress = kwargs.get("timeout"), _progress()
+    if progress and (limit := progress.step_limit) and isinstance(own, urllib3.Timeout) and own.total is None:
+        kwargs["timeout"] = urllib3.Timeout(
+            connect=own.connect_timeout or limit, read=own.read_timeout or limit
+        )
+    return urlopen(*args, **kwargs)
 
 
 def _get_connection(pool: object, get: Callable[..., Any], timeout: float | None = None) -> Any:

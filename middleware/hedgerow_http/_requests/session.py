@@ -15,7 +15,7 @@ from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow.adapter import DEFAULT_TIMEOUT, Attempt, BlockingSender, Call, Reply, blend, mark, marked, wire
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange
-from hedgerow_http._client.origins import Endpoint
+from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import mixed
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond
@@ -26,6 +26,15 @@ from hedgerow_http._requests.bodies import ReadAhead, WatchedBody
 
 _SEND_OPTIONS = ("stream", "timeout", "verify", "cert", "proxies")
 _LOST = (requests.ConnectionError, requests.exceptions.ChunkedEncodingError)
+
+
+def _endpoint(request: PreparedRequest) -> Endpoint:
+    method, url = request.method or "", str(request.url)
+    try:
+        return Endpoint.of(method, url)
+    except ValueError:  # the port is no number, which is for the adapter to judge
+        parts = urllib.parse.urlsplit(url)
+        return Endpoint(method, Origin(parts.scheme, parts.hostname or "", 0), parts.path or "/")
 
 
 def _refuse_own_retries(adapter: BaseAdapter) -> None:
@@ -46,8 +55,8 @@ class _Sender(HttpSender, BlockingSender):
         self._url = urllib.parse.urlsplit(url := str(request.url))
         timeout = options.get("timeout")
         self._own_limits = timeout if isinstance(timeout, tuple) else (timeout, timeout)
-        endpoint = Endpoint.of(request.method or "", url)
-        super().__init__(adapter.client, (request.method, url), endpoint, self._url.query, request.headers)
+        endpoint = _endpoint(request)
+        super().__init__(adapter._hedgerow, (request.method, url), endpoint, self._url.query, request.headers)
 
     def described(self) -> Call[Self]:
         body, read = self._request.body, self._own_limits[-1]
@@ -62,12 +71,14 @@ class _Sender(HttpSender, BlockingSender):
         return call
 
     def _timeout(self, left: float) -> object:
+        """For an adapter with no pools, which has only its own limits to end it."""
         connect, read = self._own_limits
         if isinstance(connect, urllib3.Timeout):
             timeout = connect.clone()
             timeout.total = shrunk(timeout.total if isinstance(timeout.total, int | float) else None, left)
             return timeout
-        return tuple(shrunk(self._step_limit if own is None else own, left) for own in (connect, read))
+        limits = tuple(shrunk(self._step_limit if own is None else own, left) for own in (connect, read))
+        return self._options.get("timeout") if limits == self._own_limits else limits
 
     def _prepare(self, progress: internals.PoolProgress) -> tuple[BaseAdapter, PreparedRequest]:
         if progress.attempt.number > 1 and self._rewind is not None:
@@ -82,15 +93,18 @@ class _Sender(HttpSender, BlockingSender):
             if self.client.keeps_name:
                 request.headers.setdefault("Host", origin.netloc)
                 progress.server_name = origin.host
-        adapter = self._adapter.choose(str((self._request if progress.server_name else request).url))
+        adapter = self._adapter._choose(str((self._request if progress.server_name else request).url))
         _refuse_own_retries(adapter)
         return adapter, request
 
     def send(self, attempt: Attempt) -> Reply:
         progress, response, streaming = internals.PoolProgress(attempt), None, False
         adapter, request = self._prepare(progress)
-        # An adapter with no pools has only its own limits to end it.
-        timeout = self._timeout(math.inf if internals.watch(adapter) else attempt.time_left())
+        # Many adapters put a default of their own in place of None, or expect the caller's number.
+        timeout = (
+            self._options.get("timeout") if internals.watch(adapter) else self._timeout(attempt.time_left())
+        )
+        progress.step_limit = self._step_limit
         progress.deadline = deadline = SocketDeadline(attempt.time_left)
         attempt.on_cancel(deadline.expire)
         token = current_progress.set(progress)
@@ -162,8 +176,8 @@ class _Adapter:
 
     def __init__(self, client: HttpClient, choose: Callable[[str], BaseAdapter], url: str) -> None:
         self._chosen = choose(url)
-        self.client = client
-        self.choose = choose
+        self._hedgerow = client
+        self._choose = choose
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._chosen, name)
@@ -208,6 +222,10 @@ class _Session(requests.Session):
     def get_adapter(self) -> None:
         del vars(self)["get_adapter"]
 
+    def mount(self, prefix: Any, adapter: BaseAdapter) -> None:
+        _refuse_own_retries(adapter)
+        super().mount(prefix, adapter)
+
     def prepare_request(self, request: requests.Request) -> PreparedRequest:
         with Exchange(self._hedgerow, None):  # `auth` runs here, and may fetch a token
             return super().prepare_request(request)
@@ -220,7 +238,7 @@ class _Session(requests.Session):
         if not isinstance(request, PreparedRequest) or (redirect and kwargs.get("allow_redirects") is False):
             return send(request, **kwargs)
         try:
-            with Exchange(self._hedgerow, Endpoint.of(request.method or "", str(request.url))):
+            with Exchange(self._hedgerow, _endpoint(request)):
                 return send(request, **kwargs)
         except requests.RequestException as error:
             # requests wraps the error of a streamed body that broke, which is the one that was marked.
