@@ -41,6 +41,6 @@ $(VENV)/.pip:
 
 # One stamp for each dependency group of pyproject.toml.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.envoy $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
-	grep -oE '"[a-z][a-z0-9-]*(\[[a-z]+\])?>=[0-9.]+"' pyproject.toml | sed -E 's/"|\[[a-z]+\]//g; s/>=/==/' > $(VENV)/lowest.txt
+	grep -oE '"[a-z][a-z0-9-]*(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[[a-z]+\]//g; s/>=/==/' > $(VENV)/lowest.txt
 	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $* $(CONSTRAINTS)
 	@touch $@

@@ -140,10 +140,12 @@ class Breaker:
 
 @dataclass(frozen=True, kw_only=True)
 class Shedding:
-    """Refuse the requests that a server cannot carry.
+    """Refuse the requests that a queue would make miss their deadline.
+
+    Where neither the caller nor the server's `timeout` states one, 60 s is assumed.
 
     Args:
-        max_concurrent: A fixed limit on the requests in progress. None refuses only those that would be late.
+        max_concurrent: Admit exactly this many requests, running or waiting, and do nothing else.
     """
 
     max_concurrent: int | None = None
