@@ -6,6 +6,8 @@ The bare server is a model of the same pool, whose reads also end at their deadl
 """
 
 import argparse
+import functools
+from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.support import print_table
 from tests.serving.shedding.simulated import serve_through_middleware, serve_with_workers
@@ -16,30 +18,42 @@ LEAST_GOODPUT = {one_deadline: 0.8, mixed_deadlines: 0.5}
 LATEST_REFUSAL = 2.5
 
 
+def run_harmless(kind, seed):
+    workload = generate(kind, seed)
+    ends = [visit.end for visit in workload.run(serve_through_middleware) if visit.healthy]
+    return len(ends), ends.count("shed"), workload.about
+
+
+def run_overload(kind, seed):
+    workload = generate(kind, seed)
+    served = workload.run(serve_through_middleware)
+    bare = workload.goodput(generate(kind, seed).run(serve_with_workers, shedding=None))
+    return workload.goodput(served), bare, workload.first_refusal(served), workload.about
+
+
+def on_every_core(run, kind, seeds):
+    with ProcessPoolExecutor() as pool:
+        return list(zip(seeds, pool.map(functools.partial(run, kind), seeds), strict=True))
+
+
 def harmless(kind, seeds, misses):
     requests = refused = 0
-    for seed in seeds:
-        workload = generate(kind, seed)
-        ends = [visit.end for visit in workload.run(serve_through_middleware) if visit.healthy]
-        requests, refused = requests + len(ends), refused + ends.count("shed")
-        if "shed" in ends:
-            misses.append((kind.__name__, seed, f"{ends.count('shed')} refused", workload.about))
+    for seed, (healthy, shed, about) in on_every_core(run_harmless, kind, seeds):
+        requests, refused = requests + healthy, refused + shed
+        if shed:
+            misses.append((kind.__name__, seed, f"{shed} refused", about))
     return kind.__name__, len(seeds), f"{requests:,}", refused
 
 
 def overloads(kind, seeds, misses):
     least, results = LEAST_GOODPUT[kind], []
-    for seed in seeds:
-        workload = generate(kind, seed)
-        served = workload.run(serve_through_middleware)
-        goodput, began = workload.goodput(served), workload.first_refusal(served)
-        bare = workload.goodput(generate(kind, seed).run(serve_with_workers, shedding=None))
+    for seed, (goodput, bare, began, about) in on_every_core(run_overload, kind, seeds):
         # The allowance is for rounding, where both keep every worker busy.
         faults = (goodput < least, goodput < bare - 1e-3, began > LATEST_REFUSAL)
         results.append((goodput, bare, *faults))
         if any(faults):
             figures = f"goodput {goodput:.1%}, bare {bare:.1%}, first refusal at {began:.2f}"
-            misses.append((kind.__name__, seed, figures, workload.about))
+            misses.append((kind.__name__, seed, figures, about))
     goodput, bare, low, worse, late = (sum(column) / len(seeds) for column in zip(*results, strict=True))
     shares = (f"{goodput:.1%}", f"{bare:.1%}", f"{least:.0%} in {1 - low:.1%}")
     return kind.__name__, len(seeds), *shares, round(worse * len(seeds)), f"{1 - late:.1%}"

@@ -38,7 +38,10 @@ def test_python_type_checks(tmp_path):
     for block in blocks("python"):
         (tmp_path / f"{block.id.replace('-', '_')}.py").write_text(block.values[1])
     command = [sys.executable, "-m", "mypy", "--check-untyped-defs", "--follow-imports=silent", "."]
-    command += ["--disable-error-code=import-untyped"]
+    command += ["--disable-error-code=import-untyped", "--cache-dir", os.devnull]
+    # The vendors' SDKs take a minute to analyse. Their examples are run instead.
+    vendors = "openai.*,anthropic.*,google.cloud.*,google.auth.*,google.api_core.*"
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{vendors}]\nfollow_imports = skip\n")
     checked = subprocess.run(
         command, cwd=tmp_path, env={**os.environ, "MYPYPATH": str(ROOT)}, capture_output=True, text=True
     )

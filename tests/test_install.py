@@ -60,7 +60,8 @@ def test_the_core_needs_no_grpc_or_http_library(wheel, tmp_path):
     run(python, "-c", "import hedgerow, hedgerow.testing, hedgerow_http; hedgerow.Policy()", cwd=tmp_path)
     assert "check" in run(python.with_name("hedgerow"), "--help", cwd=tmp_path)
     assert len(list((tmp_path / "venv").glob("lib/*/site-packages/hedgerow*/py.typed"))) == 3
-    redis = "import hedgerow_http as h; h.IdempotencyMiddleware(None, store='redis://127.0.0.1', caller=str)"
+    redis = "import hedgerow_http as h\nasync def app(scope, receive, send): ...\n"
+    redis += "h.IdempotencyMiddleware(app, store='redis://127.0.0.1', caller=str, service='shop')"
     for extra, code in {
         "grpc": "import hedgerow_grpc",
         "sqlalchemy": "import hedgerow.sqlalchemy",

@@ -1,11 +1,10 @@
 """Vendors' ways to say wait, stop and retry, and their real SDKs on an intercepted client."""
 
 import asyncio
+import importlib
 import inspect
 import time
 
-import anthropic
-import openai
 import pytest
 
 import hedgerow
@@ -100,23 +99,31 @@ async def test_aiohttps_own_total_is_the_calls_deadline(connect, witness):
 
 
 SDKS = {
-    ("openai", "httpx2"): openai.OpenAI,
-    ("openai", "httpx2-async"): openai.AsyncOpenAI,
-    ("anthropic", "httpx2"): anthropic.Anthropic,
-    ("anthropic", "httpx2-async"): anthropic.AsyncAnthropic,
+    ("openai", "httpx2"): "OpenAI",
+    ("openai", "httpx2-async"): "AsyncOpenAI",
+    ("anthropic", "httpx2"): "Anthropic",
+    ("anthropic", "httpx2-async"): "AsyncAnthropic",
 }
 every_sdk = pytest.mark.parametrize(("vendor", "adapter"), SDKS)
 
 
 @pytest.fixture
-async def sdk(vendor, adapter, witness, monkeypatch):
+def package(vendor):
+    """Imported late, since that takes seconds and most workers never need it."""
+    return importlib.import_module(vendor)
+
+
+@pytest.fixture
+async def sdk(vendor, package, adapter, witness, monkeypatch):
     """Gives a function that makes one request through the SDK."""
     monkeypatch.setattr(f"{vendor}._base_client.INITIAL_RETRY_DELAY", 0.01)
     plain = adapters.plain_http_client(adapter)
 
     def make(policy=None, intercepted=True):
         http_client = intercept_client(plain, policy) if intercepted else plain
-        client = SDKS[vendor, adapter](api_key="test", base_url=witness.address, http_client=http_client)
+        client = getattr(package, SDKS[vendor, adapter])(
+            api_key="test", base_url=witness.address, http_client=http_client
+        )
 
         async def request(method):
             send = getattr(client, method)
@@ -132,27 +139,27 @@ async def sdk(vendor, adapter, witness, monkeypatch):
 
 @every_sdk
 @pytest.mark.parametrize(("method", "intercepted"), [("get", False), ("get", True), ("post", True)])
-async def test_one_layer_retries(sdk, witness, method, intercepted):
+async def test_one_layer_retries(sdk, package, witness, method, intercepted):
     witness.script(then=Step(529))
-    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)):
+    with pytest.raises(package.APIStatusError):
         await sdk(intercepted=intercepted)(method)
     by_sdk = [arrival.headers["x-stainless-retry-count"] for arrival in witness.arrivals]
     assert by_sdk == (["0", "0", "0"] if (method, intercepted) == ("get", True) else ["0", "1", "2"])
 
 
 @every_sdk
-async def test_the_sdks_own_retry_is_a_repeat(sdk, witness):
+async def test_the_sdks_own_retry_is_a_repeat(sdk, package, witness):
     witness.script(Step("internal"), then=DOWN)
-    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)):
+    with pytest.raises(package.APIStatusError):
         await sdk()("get")
     assert [arrival.headers.get("x-previous-attempts") for arrival in witness.arrivals] == [None, "1", "2"]
 
 
 @every_sdk
-async def test_the_sdk_does_not_send_again_after_the_deadline(sdk, witness):
+async def test_the_sdk_does_not_send_again_after_the_deadline(sdk, package, witness):
     witness.script(HANG)
     request = sdk(Policy(timeout=0.3))
-    with pytest.raises((openai.APITimeoutError, anthropic.APITimeoutError)) as raised:
+    with pytest.raises(package.APITimeoutError) as raised:
         await request("post")
     assert isinstance(raised.value.__cause__, hedgerow.DeadlineExceeded) and witness.count == 1
     await request("post")

@@ -239,7 +239,7 @@ async def test_a_server_span_continues_the_callers_trace(kind, spans):
     if kind.startswith("grpc"):
         assert (span.name, span.attributes["rpc.status_code"]) == ("test.Test/Work", "UNAVAILABLE")
     else:
-        name = {"flask": "GET /work/<name>", "django": "GET"}.get(kind, "GET /work/{name}")
+        name = "GET /work/<name>" if kind in ("flask", "django") else "GET /work/{name}"
         assert (span.name, span.attributes["http.response.status_code"]) == (name, 503)
     assert "secret" not in span.to_json()
 

@@ -91,5 +91,11 @@ def log_uncaught(name: str, consequence: str, error: BaseException) -> None:
     kind = type_name(error)
     message = "%s raised %s, and %s%s"
     summaries.warn(
-        (name, kind, frames), message, name, kind, consequence, frames, fields={"error.type": kind}
+        (name, kind, consequence, frames),
+        message,
+        name,
+        kind,
+        consequence,
+        frames,
+        fields={"error.type": kind},
     )

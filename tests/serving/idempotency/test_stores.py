@@ -13,6 +13,7 @@ import traceback
 
 import pytest
 from redis import ResponseError
+from starlette.responses import Response
 
 import hedgerow
 import hedgerow_grpc
@@ -142,7 +143,7 @@ def test_the_store_is_tried_for_five_seconds_or_the_time_left(time_left, tried_f
 
 
 ENTRY_POINTS = [
-    functools.partial(IdempotencyMiddleware, None),
+    functools.partial(IdempotencyMiddleware, Response()),
     hedgerow_grpc.IdempotencyInterceptor,
     hedgerow_grpc.aio.IdempotencyInterceptor,
 ]
