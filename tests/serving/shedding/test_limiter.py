@@ -255,6 +255,11 @@ def test_it_copes_with_handlers_that_are_not_cancelled():
     assert goodput(visits, 2, 10) >= 170
 
 
+def test_an_earlier_burst_with_no_deadline_does_not_hide_an_overload():
+    visits = burst(100, 0, 0.2) + traffic(35, 6, 26, 0.2, timeout=1)
+    assert goodput(serve_through_middleware(visits, 4, cancels=False), 18, 26) >= 17  # of 20
+
+
 def test_a_fixed_limit_is_exact_and_holds_repeats_to_half_after_a_refusal():
     limiter = Limiter(Shedding(max_concurrent=4))
     permits = [limiter.admit(0, "/", repeat=True) for _ in range(4)]

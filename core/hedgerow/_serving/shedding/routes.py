@@ -67,6 +67,7 @@ class RouteLimit:
         self.running, self.recent, self._refusals = 0, Means(), Refusals()
         self._slow_answers, self._slow_elsewhere = Peak(), slow_elsewhere
         self._slowest = 0.0  # of the answers since the shedding began
+        self._latest_answer = 0.0  # its latency
         self._admitted_at = self._answered_at = self._period_began = self._trusted_until = -math.inf
         self._period, self._in_flight_before = Means(), (0.0, 0.0)  # in the two periods before this one
         self._own_latency = 0.0  # with no queue, if a review has found it
@@ -91,6 +92,11 @@ class RouteLimit:
         shedding = self.state is State.SHEDDING
         # To outlast a deadline that was only assumed is grounds for shedding, but not for keeping it up.
         missed = timed_out or (not shedding and latency >= max(allowed, _HIGHER * self._own_latency))
+        if not missed:
+            self._latest_answer = latency
+        elif self._latest_answer > SLOW * allowed:
+            # The queue may have outgrown every deadline, so keep the evidence until the means have followed.
+            self._slow_answers.note(now, self._slow_answers.get(now))
         if not missed and latency > SLOW * allowed:
             self._slow_answers.note(now, latency)
             self._slowest = max(self._slowest, latency)
