@@ -13,6 +13,7 @@ from hedgerow._serving.request import Server
 from hedgerow._serving.shedding.limiter import Limiter
 from hedgerow._serving.shedding.paths import KEPT_PATHS
 from tests.serving.shedding.simulated import (
+    Visit,
     burst,
     count,
     goodput,
@@ -258,6 +259,13 @@ def test_it_copes_with_handlers_that_are_not_cancelled():
 def test_an_earlier_burst_with_no_deadline_does_not_hide_an_overload():
     visits = burst(100, 0, 0.2) + traffic(35, 6, 26, 0.2, timeout=1)
     assert goodput(serve_through_middleware(visits, 4, cancels=False), 18, 26) >= 17  # of 20
+
+
+def test_callers_with_no_deadline_who_fill_most_of_a_pool_do_not_hide_an_overload():
+    hurried = [Visit(i / 25, 0.2, timeout=1) for i in range(1000)]
+    patient = [Visit(i / 12, 0.2) for i in range(480)]
+    serve_through_middleware(hurried + patient, 4, cancels=False)
+    assert count(patient, "ok") == len(patient) and goodput(hurried, 10, 40) >= 6  # of the 8 that are left
 
 
 def test_a_fixed_limit_is_exact_and_holds_repeats_to_half_after_a_refusal():

@@ -44,8 +44,9 @@ class Means:
     def add(self, latency: float, allowed: float, in_flight: float, missed: bool) -> None:
         if missed and self.latency:  # it may have been cut off, so it cannot show that more would fit
             in_flight = max(min(in_flight, latency * self.in_flight / self.latency), 1)
-        # By duration, so that cache hits count for nothing. Capped, so that a long tail does not rule.
-        weight = min(latency, allowed / 3)
+        # By duration, so that cache hits count for nothing. Capped, so that neither a long tail nor
+        # the long waits of patient callers rule.
+        weight = min(latency, allowed / 3, self.allowed / 3)
         self.weight += weight
         share = weight / self.weight
         self.latency += share * (latency - self.latency)
@@ -97,7 +98,7 @@ class RouteLimit:
         elif self._latest_answer > SLOW * allowed:
             # The queue may have outgrown every deadline, so keep the evidence until the means have followed.
             self._slow_answers.note(now, self._slow_answers.get(now))
-        if not missed and latency > SLOW * allowed:
+        if not missed and latency > SLOW * min(allowed, self.recent.allowed):
             self._slow_answers.note(now, latency)
             self._slowest = max(self._slowest, latency)
         if shedding and now - latency < self.since:  # one from before says nothing of the limit
