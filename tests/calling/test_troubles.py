@@ -161,6 +161,18 @@ def test_workers_wait_out_a_rate_limit(rate_limit, load):
     assert world.success == 1 and world.load <= load and max(run.finished for run in world.runs) <= 10
 
 
+@pytest.mark.parametrize("scale", [1, 10])
+def test_few_calls_are_under_way_when_a_quota_runs_out(chance, scale):
+    limiter = fixed_window(75 * scale, 1, 1)
+
+    def serve(run, attempt):
+        # To a busy client a refusal is as slow as an answer, so all that it sent meanwhile is refused too.
+        return chance.uniform(0.004, 0.008), limiter(run, attempt)[1]
+
+    world = batch(serve, 600 * scale, 50 * scale, Policy(rate_limit=RateLimit()))
+    assert world.success == 1 and world.load <= 1.18
+
+
 def fixed_window(calls, seconds, hint, work=0.005):
     used = collections.Counter()
 

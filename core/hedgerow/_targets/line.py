@@ -2,6 +2,7 @@
 
 A line works in rounds. It is held for the wait that the dependency asked for; then one call goes; each
 success widens the window of calls that may be under way; and a refusal narrows it and ends the round.
+Whatever is under way when a quota runs out is refused, so the window also narrows where the last round ended.
 
 An event loop may be blocked, stopped or closed while its calls wait. So the first call of each loop keeps
 time, as does the first of those that use none. The others sleep until they are woken.
@@ -100,6 +101,8 @@ class Line:
         self.window = math.inf
         self.probing = False
         self._halvings = 0
+        self._released = self._quota = 0  # in this round; and what the round before it got through
+        self._least_window = 1.0
         self._doubt = cause.least_doubt
         self._queues: dict[Loop, list[Ticket]] = {}
         self._in_doubt: dict[Ticket, float] = {}  # when each was released or sent, in order
@@ -129,8 +132,13 @@ class Line:
 
     def hold(self, wait: float, latency: float, now: float) -> None:
         self.held_until, self.refused_at, self.probing = now + wait, now, True
-        self.window = max(min(self.window, len(self._in_doubt) + len(self._let_in) + 1) * _NARROWING, 1)
+        self._narrow()
+        self._least_window = 1.0
         self._doubt = max(2 * latency, self.cause.least_doubt)
+
+    def _narrow(self) -> None:
+        used = min(self.window, len(self._in_doubt) + len(self._let_in) + 1)
+        self.window = self._least_window = max(used * _NARROWING, self._least_window)
 
     def shorten_hold(self, refusal: Refusal, now: float) -> None:
         """If a call that was sent later is told far less, the long wait was for another endpoint."""
@@ -140,6 +148,8 @@ class Line:
 
     def end_round(self, refusal: Refusal, others_let_in: bool, now: float) -> None:
         self.round += 1
+        self._quota = self._released - len(self._in_doubt) - 1 if self.cause is RATE_LIMIT else 0
+        self._released = 0
         self.full_rounds += not self._halvings
         if self._let_in:
             self.moved_in = max(self.moved_in, self.full_rounds)
@@ -173,6 +183,9 @@ class Line:
             ticket.state, ticket.released_in, self._in_doubt[ticket] = "released", self.round, now
             self.paced_until = max(self.paced_until, ticket.not_before, now - CATCH_UP) + ticket.interval
             ticket.wake()
+            self._released += 1
+            if self._released == self._quota:
+                self._narrow()
         for head in heads:
             if due < head.asks_at:
                 head.asks_at = due
