@@ -39,6 +39,7 @@ STARTED = {
     "hedgerow.attempt.number": 1,
     "hedgerow.attempt.kind": "first",
     "hedgerow.deadline.remaining": 5.0,
+    "hedgerow.deadline.source": "call",
 }
 ATTEMPT_ENDED = {"rpc.status_code": "OK", "hedgerow.attempt.outcome": "ok"}
 CALL_ENDED = {"hedgerow.call.attempts": 1, "hedgerow.call.stop_reason": "ok"}
@@ -74,8 +75,9 @@ def grpc_rows(client, traced_target, hedging_target):
         Row(client, "untraced", "no SDK", "untraced-peer", "tenacity", 1.0),
         Row(client, "metrics", "metrics on, 1% sampled", "sampled-peer", f"{both}, with no metrics"),
         Row(client, "hedging", "no SDK, hedging policy", "untraced-peer", "tenacity", hedging_target),
-        Row(client, "two-spans", "only two empty spans, by hand", "traced-peer", both),
-        Row(client, "described-spans", "only two spans with attributes, by hand", "traced-peer", both),
+        Row(client, "two-spans", "by hand: two spans", "traced-peer", both),
+        Row(client, "one-span", "by hand: one span", "traced-peer", both),
+        Row(client, "sampled-span", "by hand: one span, 1% sampled", "sampled-peer", both),
     ]
 
 
@@ -91,6 +93,7 @@ def httpx_rows(client):
 
 ROWS = [
     *grpc_rows("grpc-sync", 1.0, 3.7),
+    Row("grpc-sync", "future", "by hand: future().result()", "untraced-peer", "tenacity"),
     *grpc_rows("grpc-aio", 0.8, None),
     *httpx_rows("httpx-sync"),
     *httpx_rows("httpx-async"),
@@ -110,7 +113,6 @@ async def cpu_per_call(call, asynchronous):
 def grpc_calls(address, asynchronous):
     provider, sampling = sdk(), sdk(share=0.01)
     meters = MeterProvider([InMemoryMetricReader()], shutdown_on_exit=False)
-    tracer = provider.get_tracer("benchmark")
     plain = functools.partial((grpc.aio if asynchronous else grpc).insecure_channel, address)
     intercept = (hedgerow_grpc.aio if asynchronous else hedgerow_grpc).intercept_channel
 
@@ -127,26 +129,23 @@ def grpc_calls(address, asynchronous):
 
         return awaiting if asynchronous else lambda **options: read(NOTE, timeout=5, **options)
 
-    bare = reader(plain())
+    bare, spare = reader(plain()), WitnessStub(plain()).Read
 
-    def by_hand(described):
-        """The SDK's share: the two spans around a bare call, with or without what they must say."""
+    def by_hand(provider, call_span=False):
+        """The SDK's share: the spans and headers that a call must have, around a bare one."""
+        tracer = provider.get_tracer("benchmark")
 
         def begin():
-            outer = tracer.start_span("call")
-            parent, headers = trace.set_span_in_context(outer), {}
-            inner = tracer.start_span(
-                "attempt", parent, trace.SpanKind.CLIENT, STARTED if described else None
-            )
+            outer = tracer.start_span("call") if call_span else None
+            parent, headers = outer and trace.set_span_in_context(outer), {"x-request-timeout-ms": "4999"}
+            inner = tracer.start_span("attempt", parent, trace.SpanKind.CLIENT, STARTED)
             propagate.inject(headers, trace.set_span_in_context(inner))
-            if described:
-                headers["x-request-timeout-ms"] = "4999"
             return outer, inner, tuple(headers.items())
 
         def end(outer, inner):
-            if described:
-                inner.set_attributes(ATTEMPT_ENDED), outer.set_attributes(CALL_ENDED)
-            inner.end(), outer.end()
+            inner.set_attributes(ATTEMPT_ENDED), inner.end()
+            if outer:
+                outer.set_attributes(CALL_ENDED), outer.end()
 
         def blocking():
             outer, inner, metadata = begin()
@@ -168,8 +167,10 @@ def grpc_calls(address, asynchronous):
         "sampled": reader(intercept(plain(), tracer_provider=sampling)),
         "metrics": reader(intercept(plain(), tracer_provider=sampling, meter_provider=meters)),
         "sampled-peer": retrying(reader(instrumented(sampling))),
-        "two-spans": by_hand(described=False),
-        "described-spans": by_hand(described=True),
+        "two-spans": by_hand(provider, call_span=True),
+        "one-span": by_hand(provider),
+        "sampled-span": by_hand(sampling),
+        "future": lambda: spare.future(NOTE, timeout=5).result(),
         "untraced": reader(intercept(plain())),
         "untraced-peer": retrying(reader(plain())),
         "hedging": reader(intercept(plain(), NEVER_HEDGES)),
