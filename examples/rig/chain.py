@@ -90,6 +90,7 @@ class Chain:
         processes.stop(*self._children.values())
         self._provider.shutdown()
         if self._metrics_server is not None:
+            self._meters.shutdown()
             self._metrics_server.shutdown()
             self._metrics_server.server_close()
 

@@ -8,8 +8,6 @@ from opentelemetry.sdk.resources import Resource
 
 def serve_metrics(service, port):
     """Give the provider, and the server that shows its metrics on loopback."""
-    registry = prometheus_client.CollectorRegistry()
-    reader = PrometheusMetricReader(registry=registry)
-    provider = MeterProvider([reader], Resource.create({"service.name": service}))
-    server, _ = prometheus_client.start_http_server(port, "127.0.0.1", registry)
+    provider = MeterProvider([PrometheusMetricReader()], Resource.create({"service.name": service}))
+    server, _ = prometheus_client.start_http_server(port, "127.0.0.1")
     return provider, server

@@ -18,11 +18,18 @@ REQUESTS = {
 }
 
 
+def backend_takes_spans():
+    try:
+        return OTLPSpanExporter(timeout=3).export([]) is SpanExportResult.SUCCESS
+    except OSError:  # older exporters raise
+        return False
+
+
 async def main():
     console = Console(highlight=False)
     exporting = bool(os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"))
     # The services export in the background, where a failure would go unseen.
-    if exporting and OTLPSpanExporter(timeout=3).export([]) is not SpanExportResult.SUCCESS:
+    if exporting and not backend_takes_spans():
         sys.exit("The backend at OTEL_EXPORTER_OTLP_ENDPOINT takes no spans. It must speak OTLP over HTTP.")
     async with running_chain() as chain:  # its processes export their last spans as they end
         for name, (request, faults) in REQUESTS.items():
