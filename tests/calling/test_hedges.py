@@ -6,12 +6,17 @@ import pytest
 
 from hedgerow import Budget, Hedge, Policy, Retry, testing
 from tests.support import Stopwatch, adapters, eventually
-from tests.support.witness import DOWN, HANG, OK, Step
+from tests.support.witness import DOWN, HANG, OK, Step, Witness
 
 hedging = pytest.mark.parametrize("adapter", adapters.HEDGING)
 replicated = pytest.mark.parametrize("adapter", adapters.REPLICATED)
 
 HEDGED = Policy(timeout=10, hedge=Hedge(delay=0.1))
+
+
+@pytest.fixture(autouse=True)
+def first_attempts_arrive_first(monkeypatch):
+    monkeypatch.setattr(Witness, "in_order", True)
 
 
 def outcomes(spans):

@@ -69,6 +69,8 @@ class Arrival:
 
 
 class Witness:
+    in_order = False  # a repeat waits for the first arrival
+
     def __init__(self):
         self.arrivals = []
         self._lock = threading.Lock()
@@ -84,6 +86,11 @@ class Witness:
         return len(self.arrivals)
 
     def _arrive(self, arrival):
+        # On a stalled machine a hedge can overtake its first attempt, and would take that one's step.
+        if self.in_order and self._steps and "x-previous-attempts" in arrival.headers:
+            until = time.monotonic() + 2
+            while not self.arrivals and time.monotonic() < until:
+                time.sleep(0.002)
         with self._lock:
             self.arrivals.append(arrival)
             step = self._steps.popleft() if self._steps else self._then
