@@ -5,45 +5,20 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from google.protobuf import descriptor_pb2, descriptor_pool
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf import descriptor_pb2
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Attempt, Client, Description, Operation, Replicas, Safety, check_count
+from hedgerow.adapter import Attempt, Client, Description, Operation, Replicas, check_count
 from hedgerow_grpc._client.replicas import address_of
+from hedgerow_grpc._declared import declared_levels, methods_of
 
 REPLAY_LIMIT = 256 * 1024
 
 Serializer = Callable[[Any], bytes]
 
 _KEPT_METHODS = 1024
-_LEVELS: dict[int, Safety] = {
-    descriptor_pb2.MethodOptions.NO_SIDE_EFFECTS: "read",
-    descriptor_pb2.MethodOptions.IDEMPOTENT: "idempotent",
-}
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^]]+)]|(?P<host>[^:/,]+)):(?P<port>[0-9]+)")
 _METHOD_NAME = re.compile(r"/?[^/\s*]+/[^/\s*]+")
-
-
-def _methods(service: str) -> dict[str, MethodDescriptor]:
-    try:
-        return dict(descriptor_pool.Default().FindServiceByName(service).methods_by_name)
-    except KeyError:
-        return {}
-
-
-def _declared_levels(service: str) -> dict[str, Safety]:
-    levels = {name: method.GetOptions().idempotency_level for name, method in _methods(service).items()}
-    return {name: _LEVELS[level] for name, level in levels.items() if level in _LEVELS}
-
-
-def declared_safety(name: str) -> Safety | None:
-    service, _, method = name.partition("/")
-    try:
-        descriptor = descriptor_pool.Default().FindServiceByName(service).methods_by_name[method]
-    except KeyError:
-        return None
-    return _LEVELS.get(descriptor.GetOptions().idempotency_level)
 
 
 @functools.lru_cache(_KEPT_METHODS)
@@ -67,7 +42,7 @@ def _operation(
 ) -> Operation:
     name = (path.decode() if isinstance(path, bytes) else path).removeprefix("/")
     service, _, method = name.partition("/")
-    levels = _declared_levels(service)
+    levels = declared_levels(service)
     return Operation(
         name,
         target or service,
@@ -97,7 +72,7 @@ class GrpcClient:
             raise ConfigError(f"a gRPC call is named as 'package.Service/Method', not {method!r}")
         service, _, name = method.removeprefix("/").partition("/")
         shape = descriptor_pb2.MethodDescriptorProto()
-        if (descriptor := _methods(service).get(name)) is not None:
+        if (descriptor := methods_of(service).get(name)) is not None:
             descriptor.CopyToProto(shape)
         return self.client, Description(
             self.operation(method, shape.client_streaming, shape.server_streaming)

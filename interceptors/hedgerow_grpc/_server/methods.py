@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import grpc
-from google.protobuf import descriptor_pb2, descriptor_pool
 
 from hedgerow.adapter import Safety
+from hedgerow_grpc._declared import declared_levels
 
 Behavior = Callable[..., Any]
 Handler = Any  # grpcio's stubs make RpcMethodHandler generic, but it cannot be subscripted when running
@@ -17,10 +17,6 @@ _SHAPES: dict[tuple[bool, bool], tuple[str, Callable[..., Handler]]] = {
     (False, True): ("unary_stream", grpc.unary_stream_rpc_method_handler),
     (True, False): ("stream_unary", grpc.stream_unary_rpc_method_handler),
     (True, True): ("stream_stream", grpc.stream_stream_rpc_method_handler),
-}
-_LEVELS: dict[int, Safety] = {
-    descriptor_pb2.MethodOptions.NO_SIDE_EFFECTS: "read",
-    descriptor_pb2.MethodOptions.IDEMPOTENT: "idempotent",
 }
 
 
@@ -42,9 +38,5 @@ def with_behavior(handler: Handler, behavior: Behavior) -> Handler:
 def safety_of(name: str) -> Safety | None:
     """An undeclared method is a write where its service declares a level for another. Else it is unknown."""
     service, _, method = name.partition("/")
-    try:
-        methods = descriptor_pool.Default().FindServiceByName(service).methods
-    except KeyError:
-        return None
-    levels = {each.name: _LEVELS.get(each.GetOptions().idempotency_level) for each in methods}
-    return (levels.get(method) or "write") if any(levels.values()) else None
+    levels = declared_levels(service)
+    return levels.get(method, "write") if levels else None
