@@ -122,11 +122,9 @@ class Request(HandlerTime):
             pooled: Whether the handler will wait for a thread of a pool.
         """
         if (limiter := self._server.limiter) is not None:
-            verdict = limiter.hold(repeat=self.previous_attempts > 0, deadline=self.deadline)
-            if verdict is None or await verdict:
-                self.admit(pooled=pooled)
-            else:
-                self._refuse_for_overload()
+            if (held := limiter.hold(deadline=self.deadline)) is not None:
+                await held
+            self.admit(pooled=pooled)
 
     def _refuse_for_overload(self) -> None:
         protocol, limiter = self._server.protocol, self._server.limiter

@@ -94,8 +94,8 @@ class Limiter:
         self.paths, self.waiting, self.latest_allowed = Paths(), WaitLimit(), DEFAULT_ALLOWED
         self._refusals, self._loops = Refusals(), threading.local()
 
-    def hold(self, *, repeat: bool, deadline: float = NEVER) -> asyncio.Future[bool] | None:
-        """On an event loop this comes before `admit`. A future says whether the request may go on to it."""
+    def hold(self, *, deadline: float = NEVER) -> asyncio.Future[bool] | None:
+        """On an event loop this comes before `admit`. A future says when the request may go on to it."""
         if self.fixed is not None:
             return None
         loop, watch = asyncio.get_running_loop(), getattr(self._loops, "watch", None)
