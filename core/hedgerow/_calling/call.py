@@ -8,21 +8,12 @@ from typing import Any, Generic, TypeVar, final
 
 from hedgerow._base import clock, wire
 from hedgerow._base.clock import LONGEST
-from hedgerow._base.errors import CircuitOpen, DeadlineExceeded
-from hedgerow._base.outcome import (
-    CANCELLED,
-    UNAVAILABLE,
-    GiveUp,
-    Outcome,
-    StopReason,
-    Trouble,
-    add_note,
-    mark,
-)
+from hedgerow._base.errors import DeadlineExceeded
+from hedgerow._base.outcome import CANCELLED, GiveUp, Outcome, StopReason
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.client import Client
-from hedgerow._calling.endings import blames_the_caller, call_failure
 from hedgerow._calling.engine import Engine
+from hedgerow._calling.giving_up import WRITES, announce, summarize, unsent_error
 from hedgerow._calling.limits import Limits
 from hedgerow._calling.sender import AsyncSender, Description, Failure, Reply, Sender
 from hedgerow._calling.spans import CallTelemetry
@@ -33,14 +24,6 @@ from hedgerow._telemetry import log
 from hedgerow._telemetry.failures import failure_name
 
 AnySender = TypeVar("AnySender", bound=Sender, covariant=True)
-
-_WRITES = ("write", "keyed")
-_NOT_SENT: dict[StopReason, str] = {
-    "breaker": "the breaker of {} is open",
-    "no_replica": "no address of {} is known",
-    "line_full": "too many calls are waiting for {}",
-}
-_NO_TURN = "the call was not sent, as its turn at {} could not come in time"
 
 # Told of every call that ends; see `hedgerow.testing`.
 observers: list[Callable[["AnyCall", StopReason], None]] = []
@@ -82,7 +65,7 @@ class Call(Generic[AnySender]):
     __slots__ = (
         *("client", "description", "sender", "route", "limits", "waiter", "attempts", "engine", "key"),
         *("policy", "service_config", "wait_for_ready"),
-        *("_hop", "_observer", "_ended"),
+        *("hop", "_observer", "_ended"),
     )
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
@@ -106,7 +89,7 @@ class Call(Generic[AnySender]):
         self._observer: CallTelemetry | None = None
         self._ended = False
         self.attempts: dict[int, LiveAttempt] = {}  # those that run, or whose answer may yet be given
-        self._hop = hop = scope.hop
+        self.hop = hop = scope.hop
         inherited = description.previous_attempts
         if hop is not None and now < hop.repeat_until:
             inherited += hop.previous_attempts
@@ -149,7 +132,7 @@ class Call(Generic[AnySender]):
         if self.client.telemetry.active():
             self._observer = CallTelemetry(self, self.client.telemetry, clock.now())
         if self.route.safety_fix is not None and self.route.policy.hedge is not None:
-            log.undeclared(self._subject(), "hedged", self.route.safety_fix)
+            log.undeclared(self.subject(), "hedged", self.route.safety_fix)
 
     def start_attempt(self) -> LiveAttempt | None:
         if self.engine.attempts:
@@ -158,8 +141,8 @@ class Call(Generic[AnySender]):
         if state is None:
             return None
         attempt = self.attempts[state.number] = LiveAttempt(self, state)
-        if self._hop is not None:
-            self._hop.sent(self.route.effect)
+        if self.hop is not None:
+            self.hop.sent(self.route.effect)
         if self._observer is not None:
             self._observer.attempt_started(self, attempt)
         return attempt
@@ -192,7 +175,7 @@ class Call(Generic[AnySender]):
             self._observer.attempt_ended(self, attempt, outcome)
         if engine.reason is None and not engine.running:
             failure = failure_name(self.route.operation.protocol, outcome, attempt.error)
-            log.retrying(self._subject(), attempt.number, attempt.replica, failure, engine.wake_at - now)
+            log.retrying(self.subject(), attempt.number, attempt.replica, failure, engine.wake_at - now)
         return [] if answers and len(self.attempts) == 1 else self._needless_replies()
 
     def pause(self) -> float:
@@ -209,8 +192,8 @@ class Call(Generic[AnySender]):
         """The caller has left. Give the values that are still to be discarded."""
         engine = self.engine
         engine.cancel(clock.now())
-        if self._hop is not None and engine.running and self.route.safety in _WRITES:
-            self._hop.latest = GiveUp("cancelled", write=True, at=clock.now())
+        if self.hop is not None and engine.running and self.route.safety in WRITES:
+            self.hop.latest = GiveUp("cancelled", write=True, at=clock.now())
         attempts = self._close_attempts()
         for attempt in attempts:
             attempt.finish(CANCELLED)
@@ -238,8 +221,8 @@ class Call(Generic[AnySender]):
         if last is None or last.reply is None or reason != "ok":
             return self._failed_result(last)
         value, last.reply = last.reply.value, None
-        if self._hop is not None:
-            self._hop.latest = None
+        if self.hop is not None:
+            self.hop.latest = None
         if not last.unfinished:
             self._end("ok", last.state.outcome, None)
         return value
@@ -252,9 +235,9 @@ class Call(Generic[AnySender]):
         engine = self.engine
         assert engine.reason is not None
         if served:
-            log.fell_back(self._subject())
-            if self._hop is not None:
-                self._hop.latest = None
+            log.fell_back(self.subject())
+            if self.hop is not None:
+                self.hop.latest = None
         self._end(engine.reason, engine.last.outcome if engine.last else None, error, fell_back=served)
 
     # For attempts
@@ -280,7 +263,7 @@ class Call(Generic[AnySender]):
         if outcome.result == "cancelled":
             reason = "cancelled"
         elif attempt.error is not None:
-            self._announce(self._give_up(reason, outcome), outcome, attempt.error, None)
+            announce(self, summarize(self, reason, outcome), outcome, attempt.error, None)
         if self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
         self._end(reason, outcome, attempt.error)
@@ -321,64 +304,22 @@ class Call(Generic[AnySender]):
         reason, falls_back, value = self.engine.reason, self.falls_back(), None
         assert reason is not None
         outcome = None if last is None else last.state.outcome
-        give_up = self._give_up(reason, outcome)
+        give_up = summarize(self, reason, outcome)
         if last is None:
-            kind = CircuitOpen if reason in _NOT_SENT else DeadlineExceeded
-            late = _NO_TURN if self.engine.turn else "the deadline passed before the attempt could start"
-            message = _NOT_SENT.get(reason, late)
-            error: Exception | None = self.sender.own_error(kind, message.format(self.route.target.name))
+            error: Exception | None = unsent_error(self, reason)
         elif last.reply is None:
             error = self.sender.amend(last.error, give_up)
         else:
             value, last.reply = self.sender.amend(last.reply.value, give_up), None
             error = self.sender.status_error(value) if falls_back else None
-        self._announce(give_up, outcome, error, value)
+        announce(self, give_up, outcome, error, value)
         if not (falls_back or (last and last.unfinished)):
             self._end(reason, outcome, error)
         if error is not None:
             raise error
         return value
 
-    def _give_up(self, reason: StopReason, outcome: Outcome | None) -> GiveUp:
-        now, attempts = clock.now(), self.engine.attempts
-        wait = self.engine.hint_left(now) if outcome is None or outcome.wait is None else outcome.wait
-        stop = reason == "server_stop" or (reason in ("attempts", "budget") and wait is None)
-        return GiveUp(
-            reason,
-            _trouble(reason, outcome),
-            wait,
-            stop or (outcome is not None and outcome.stop),
-            write=self.route.safety in _WRITES,
-            at=now,
-            status=outcome.status if outcome else None,
-            attempts=len(attempts),
-            may_have_run=not all(each.outcome and each.outcome.did_nothing for each in attempts),
-        )
-
-    def _announce(
-        self, give_up: GiveUp, outcome: Outcome | None, error: Exception | None, value: object
-    ) -> None:
-        """Tell the error, the handler and the log why the call ended."""
-        subject, reason = self._subject(), give_up.reason
-        failure = call_failure(self, reason, outcome, error)
-        if not blames_the_caller(self.route, outcome):
-            log.gave_up(subject, reason, give_up.attempts, failure)
-        if outcome is not None and outcome.result in ("local", "relayed"):
-            return  # not this call's to explain, and an inner call's mark must stay
-        mark(error or value, give_up)
-        if error is not None:
-            limit = self.limits.describe() if "hedgerow.deadline.source" in failure else ""
-            add_note(error, f"hedgerow: {subject.name} {log.explain(reason, give_up.attempts)}{limit}")
-        rate_limited = outcome is not None and outcome.rate_limited
-        if self._hop is not None:
-            self._hop.latest = give_up
-            self._hop.rate_limited |= rate_limited
-        if reason == "unsafe" and self.route.safety_fix is not None:
-            log.undeclared(subject, "retried", self.route.safety_fix)
-        elif reason == "unsafe" and rate_limited:
-            log.rate_limited_write(subject)
-
-    def _subject(self) -> log.Subject:
+    def subject(self) -> log.Subject:
         observer = self._observer
         return log.Subject(self.route.name, self.route.target.name, observer.context if observer else None)
 
@@ -395,13 +336,3 @@ class Call(Generic[AnySender]):
 
 
 AnyCall = Call[Sender]
-
-
-def _trouble(reason: StopReason, outcome: Outcome | None) -> Trouble | None:
-    if outcome is None:
-        return "unavailable" if reason in _NOT_SENT else "deadline"
-    if outcome.out_of_time:
-        return "deadline"
-    if outcome.result == "lost" or outcome.status in UNAVAILABLE or (outcome.rate_limited and outcome.status):
-        return "unavailable"
-    return None
