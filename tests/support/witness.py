@@ -225,7 +225,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 if not witness._pause(step.gap, arrival, self._caller_left):
                     self.close_connection = True
                     return
-                self.wfile.write(data[index : index + 1])
+                try:
+                    self.wfile.write(data[index : index + 1])
+                except ConnectionError:  # it left since the last look
+                    arrival.cancelled = True
+                    raise
 
         if not witness._pause(step.delay, arrival, self._caller_left) or step.raw is not None:
             trickle(step.raw or b"")
