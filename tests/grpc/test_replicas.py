@@ -14,6 +14,7 @@ from protos.witness_pb2 import Note
 from protos.witness_pb2_grpc import WitnessStub
 from tests.grpc.test_streams import ask, drain, notes, take, upload
 from tests.support import eventually, free_port
+from tests.support.resolvers import HeldResolver
 from tests.support.witness import DOWN, Step
 
 State = grpc.ChannelConnectivity
@@ -95,6 +96,20 @@ async def test_no_write_goes_to_a_dead_replica_even_from_a_cold_start(fleet, wit
     assert await asyncio.gather(*(fleet.call("Write") for _ in range(30))) == ["OK"] * 30
     assert witness.count == 30
     assert not [thread for thread in threading.enumerate() if "poll_connectivity" in thread.name]
+
+
+async def test_a_first_write_finds_the_live_replica_whenever_the_first_answer_arrives(
+    fleet, witness, dead_address
+):
+    for lines in range(25):
+        resolver = HeldResolver([dead_address, witness.address])
+        fleet.intercept(fleet.open, replicas=resolver)
+        with resolver.answering_after(lines, fleet.channel._pool):
+            call = fleet.stub.Write(Note())  # on this thread, which is the one that is watched
+            if fleet.api is grpc.aio:
+                await call
+        await ask(fleet.channel.close)
+    assert witness.count == 25
 
 
 async def test_a_virtual_clock_does_not_skip_the_wait_for_a_connection(fleet, new_witness):

@@ -22,6 +22,7 @@ from hedgerow.adapter import (
     run,
 )
 from tests.support import eventually
+from tests.support.resolvers import HeldResolver
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +51,15 @@ async def test_a_call_waits_for_the_first_answer_and_then_follows_the_set():
     current[:] = ["b:1", "c:1"]
     await eventually(lambda: len(replicas.addresses) == 2)
     assert {replica_of(replicas) for _ in range(60)} == {"b:1", "c:1"}
+
+
+def test_a_first_call_is_sent_at_whichever_line_the_first_answer_arrives():
+    for lines in range(40):
+        resolver = HeldResolver(["a:1"])
+        replicas = Replicas(resolver)
+        with resolver.answering_after(lines, replicas):
+            assert replica_of(replicas) == "a:1"
+        replicas.close()
 
 
 @pytest.mark.parametrize("fault", ["raises", "hangs", "nothing", "text", "endless"])

@@ -115,8 +115,9 @@ class Engine:
 
     def _start(self, now: float) -> AttemptState | None:
         route = self.route
-        replicas = route.replicas()
+        # In this order, because a lookup's thread gives the addresses first and ends the wait after.
         waits = route.patient or route.discovery.pending
+        replicas = route.replicas()
         if not replicas and not waits:
             return self._give_up("no_replica", now)
         if not replicas or (waits and not any(route.discovery.is_ready(r.address) for r in replicas)):

@@ -70,7 +70,7 @@ class Replicas:
     @property
     def pending(self) -> bool:
         """Whether a call that finds no replica ready is to wait: for the first answer, or a connection."""
-        return not self.addresses and self._resolver is not None and clock.real_now() < self._first_answer_by
+        return self._resolver is not None and clock.real_now() < self._first_answer_by
 
     def _checked(self, addresses: Iterable[str]) -> tuple[str, ...]:
         if isinstance(addresses, str | bytes) or not isinstance(addresses, Iterable):

@@ -117,16 +117,15 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
     @property
     def pending(self) -> bool:
         """As under grpcio's round robin, a call waits while none is ready but one may be about to be."""
-        if not self.addresses:
-            return super().pending
-        if self._updated_to is not self.addresses:
+        if super().pending or self._updated_to is not self.addresses:
             return not self.closed
         return len(self.current) > 1 and self.state() in (State.IDLE, State.CONNECTING)
 
     def state(self, try_to_connect: bool = False) -> State:
         """That of the best replica."""
         if not self.current and not self.closed:
-            return State.CONNECTING if self.pending else State.TRANSIENT_FAILURE
+            # The first channels may come between the two looks.
+            return State.CONNECTING if self.pending or self.current else State.TRANSIENT_FAILURE
         best = State.SHUTDOWN
         for subchannel in self.current.values():
             if (state := subchannel.core.state(try_to_connect)) is State.READY:
