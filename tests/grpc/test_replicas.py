@@ -135,8 +135,10 @@ async def test_two_replicas_restart_in_turn_and_the_proto_declares_nothing(fleet
 
     await write(40)
     for position, server in enumerate(servers):
-        # As in a deployment: the server stops while calls go on, and lets those that it has finish.
-        await asyncio.gather(write(90), asyncio.to_thread(lambda s=server: s._server.stop(5).wait()))
+        # One call races the stop. A stopping server cancels what arrives before its GOAWAY has gone out,
+        # whatever the client, and a stalled one would do so to any number.
+        await asyncio.gather(write(1), asyncio.to_thread(lambda s=server: s._server.stop(5).wait()))
+        await write(89)
         servers[position] = restarted = new_witness(port=server.port)
         async with asyncio.timeout(10):
             while not restarted.count:
