@@ -2,15 +2,14 @@
 
 import asyncio
 import inspect
-import types
 import weakref
-from collections.abc import Generator
 from typing import Any
 
 from opentelemetry import context
 
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
+from hedgerow._calling.fallback import FallingBack, falls_back
 from hedgerow._calling.sender import AsyncSender, Failure, Reply
 from hedgerow._runtime.alarm import Alarm
 from hedgerow._runtime.timers import from_finalizer
@@ -50,18 +49,11 @@ async def run_async(call: Call[AsyncSender]) -> Any:
     try:
         return call.result()
     except Exception as error:
-        if call.route.fallback is None or not call.falls_back():
+        if not falls_back(call):
             raise
-        served = False
-        call.begin_fallback()
-        try:
-            value = call.route.fallback(error)
-            if inspect.isawaitable(value):
-                value = await value
-            served = True
-            return value
-        finally:
-            call.end_fallback(error, served=served)
+        with FallingBack(call, error) as fallback:
+            value = fallback(error)
+            return await value if inspect.isawaitable(value) else value
 
 
 async def _sleep(call: Call[AsyncSender]) -> None:
@@ -80,36 +72,12 @@ async def _send(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failur
     token = context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
     alarm = Alarm(attempt.due)
     try:
-        # The alarm is set after the first step, in which the sender may hand the timeout to its library.
-        steps = call.sender.send(attempt).__await__()
-        waiting = steps.send(None)
-        with alarm:
-            reply: Reply = await _resume(steps, waiting)
-            return reply
-    except StopIteration as done:
-        at_once: Reply = done.value
-        return at_once
+        return await alarm.watch(call.sender.send(attempt))
     except Exception as error:
         return call.timed_out(attempt) if alarm.rang else call.failed(attempt, error)
     finally:
         if token is not None:
             context.detach(token)
-
-
-@types.coroutine
-def _resume(steps: Generator[Any, None, Reply], waiting: object) -> Generator[Any, None, Reply]:
-    """Await the rest of a coroutine whose first step has been taken."""
-    try:
-        while True:
-            try:
-                yield waiting
-            except BaseException as error:
-                waiting = steps.throw(error)
-            else:
-                waiting = steps.send(None)
-    except StopIteration as done:
-        reply: Reply = done.value
-        return reply
 
 
 async def _compete(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failure:

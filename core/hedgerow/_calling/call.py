@@ -1,7 +1,6 @@
 """One logical call: the engine joined to the clock, the ambient scope, telemetry and the log."""
 
 import asyncio
-import contextvars
 import uuid
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar, final
@@ -13,6 +12,7 @@ from hedgerow._base.outcome import CANCELLED, GiveUp, Outcome, StopReason
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.client import Client
 from hedgerow._calling.engine import Engine
+from hedgerow._calling.fallback import falls_back
 from hedgerow._calling.giving_up import WRITES, announce, summarize, unsent_error
 from hedgerow._calling.limits import Limits
 from hedgerow._calling.sender import AsyncSender, Description, Failure, Reply, Sender
@@ -27,11 +27,6 @@ AnySender = TypeVar("AnySender", bound=Sender, covariant=True)
 
 # Told of every call that ends; see `hedgerow.testing`.
 observers: list[Callable[["AnyCall", StopReason], None]] = []
-
-# The calls whose fallbacks are running.
-_falling_back: contextvars.ContextVar[tuple["AnyCall", ...]] = contextvars.ContextVar(
-    "hedgerow.falling_back", default=()
-)
 
 
 class _Caller(Waiter):
@@ -65,7 +60,7 @@ class Call(Generic[AnySender]):
     __slots__ = (
         *("client", "description", "sender", "route", "limits", "waiter", "attempts", "engine", "key"),
         *("policy", "service_config", "wait_for_ready"),
-        *("hop", "_observer", "_ended"),
+        *("hop", "_observer", "ended"),
     )
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
@@ -87,7 +82,7 @@ class Call(Generic[AnySender]):
         waiter.sender = sender
         self.key: str | None = None
         self._observer: CallTelemetry | None = None
-        self._ended = False
+        self.ended = False
         self.attempts: dict[int, LiveAttempt] = {}  # those that run, or whose answer may yet be given
         self.hop = hop = scope.hop
         inherited = description.previous_attempts
@@ -167,7 +162,7 @@ class Call(Generic[AnySender]):
         if outcome.result != "ok":
             self.refresh()
         engine.report(attempt.state, outcome, now := clock.now())
-        answers = engine.last is attempt.state and (engine.reason == "ok" or not self.falls_back())
+        answers = engine.last is attempt.state and (engine.reason == "ok" or not falls_back(self))
         if answers and isinstance(result, Reply) and result.streaming:
             attempt.responded()
             attempt.unfinished = [None]
@@ -197,19 +192,8 @@ class Call(Generic[AnySender]):
         attempts = self._close_attempts()
         for attempt in attempts:
             attempt.finish(CANCELLED)
-        self._end("cancelled", CANCELLED, None)
+        self.end("cancelled", CANCELLED, None)
         return [attempt.reply.value for attempt in attempts if attempt.reply is not None]
-
-    def falls_back(self) -> bool:
-        engine = self.engine
-        if self.route.fallback is None or engine.reason in ("ok", "cancelled"):
-            return False
-        if any(
-            not call._ended and call.route.fallback == self.route.fallback for call in _falling_back.get()
-        ):
-            return False  # that fallback made this call, and would make it again without end
-        outcome = engine.last.outcome if engine.last else None
-        return outcome is None or outcome.server_fault or outcome.out_of_time or outcome.result == "relayed"
 
     def result(self) -> Any:
         """Once the engine has finished: the answer, or its error. For a fallback, the call stays open."""
@@ -224,21 +208,8 @@ class Call(Generic[AnySender]):
         if self.hop is not None:
             self.hop.latest = None
         if not last.unfinished:
-            self._end("ok", last.state.outcome, None)
+            self.end("ok", last.state.outcome, None)
         return value
-
-    def begin_fallback(self) -> None:
-        _falling_back.set((*_falling_back.get(), self))
-
-    def end_fallback(self, error: Exception, *, served: bool) -> None:
-        _falling_back.set(tuple(call for call in _falling_back.get() if call is not self))
-        engine = self.engine
-        assert engine.reason is not None
-        if served:
-            log.fell_back(self.subject())
-            if self.hop is not None:
-                self.hop.latest = None
-        self._end(engine.reason, engine.last.outcome if engine.last else None, error, fell_back=served)
 
     # For attempts
 
@@ -266,7 +237,7 @@ class Call(Generic[AnySender]):
             announce(self, summarize(self, reason, outcome), outcome, attempt.error, None)
         if self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
-        self._end(reason, outcome, attempt.error)
+        self.end(reason, outcome, attempt.error)
 
     # The end
 
@@ -301,7 +272,7 @@ class Call(Generic[AnySender]):
         return attempts
 
     def _failed_result(self, last: LiveAttempt | None) -> Any:
-        reason, falls_back, value = self.engine.reason, self.falls_back(), None
+        reason, covered, value = self.engine.reason, falls_back(self), None
         assert reason is not None
         outcome = None if last is None else last.state.outcome
         give_up = summarize(self, reason, outcome)
@@ -311,10 +282,10 @@ class Call(Generic[AnySender]):
             error = self.sender.amend(last.error, give_up)
         else:
             value, last.reply = self.sender.amend(last.reply.value, give_up), None
-            error = self.sender.status_error(value) if falls_back else None
+            error = self.sender.status_error(value) if covered else None
         announce(self, give_up, outcome, error, value)
-        if not (falls_back or (last and last.unfinished)):
-            self._end(reason, outcome, error)
+        if not (covered or (last and last.unfinished)):
+            self.end(reason, outcome, error)
         if error is not None:
             raise error
         return value
@@ -323,12 +294,12 @@ class Call(Generic[AnySender]):
         observer = self._observer
         return log.Subject(self.route.name, self.route.target.name, observer.context if observer else None)
 
-    def _end(
+    def end(
         self, reason: StopReason, outcome: Outcome | None, error: Exception | None, fell_back: bool = False
     ) -> None:
-        if self._ended:
+        if self.ended:
             return
-        self._ended = True
+        self.ended = True
         if self._observer is not None:
             self._observer.call_ended(self, reason, outcome, error, fell_back)
         for observer in observers:

@@ -13,6 +13,7 @@ from hedgerow._base import clock
 from hedgerow._base.clock import LONGEST, NEVER
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
+from hedgerow._calling.fallback import FallingBack, falls_back
 from hedgerow._calling.sender import BlockingSender, CallbackSender, Failure, Reply
 from hedgerow._runtime import timers, workers
 
@@ -72,16 +73,10 @@ def _deliver(call: Call[BlockingSender]) -> Any:
     try:
         return call.result()
     except Exception as error:
-        if call.route.fallback is None or not call.falls_back():
+        if not falls_back(call):
             raise
-        served = False
-        call.begin_fallback()
-        try:
-            value = call.route.fallback(error)
-            served = True
-            return value
-        finally:
-            call.end_fallback(error, served=served)
+        with FallingBack(call, error) as fallback:
+            return fallback(error)
 
 
 class BackgroundCall:
@@ -131,7 +126,7 @@ class BackgroundCall:
     @property
     def falls_back(self) -> bool:
         """Whether `result` will run the user's fallback, which may block."""
-        return self._call.falls_back()
+        return falls_back(self._call)
 
     def result(self) -> Any:
         """Once it has finished: its answer, or its error. Ask once."""

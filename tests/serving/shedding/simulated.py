@@ -208,8 +208,8 @@ def serve_on_loop(visits, *, like_grpc, overhead=0.0001, background=0.0, awaits=
         loop.now += overhead / 2
         deadline = (visit.sent if like_grpc else loop.now) + visit.timeout
         stated = math.inf if like_grpc else deadline
-        if verdict := limiter.hold(deadline=stated):
-            assert await verdict
+        if turn := limiter.hold(deadline=stated):
+            await turn
         permit = limiter.admit(loop.now, f"GET {visit.route}", repeat=visit.repeat, deadline=stated)
         for _ in range(2 * like_grpc):  # the message is read
             await asyncio.sleep(0)

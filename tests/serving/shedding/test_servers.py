@@ -319,6 +319,6 @@ async def test_a_held_request_may_be_cancelled():
     assert watch.arrive(0.5) is None
     time.sleep(0.11)
     staying, leaving = watch.arrive(0.5), watch.arrive(0.5)
-    leaving.verdict.cancel()
-    assert await staying.verdict
+    leaving.turn.cancel()
+    await asyncio.wait_for(staying.turn, 5)
     await eventually(lambda: not watch.watching)

@@ -94,7 +94,7 @@ class Limiter:
         self.paths, self.waiting, self.latest_allowed = Paths(), WaitLimit(), DEFAULT_ALLOWED
         self._refusals, self._loops = Refusals(), threading.local()
 
-    def hold(self, *, deadline: float = NEVER) -> asyncio.Future[bool] | None:
+    def hold(self, *, deadline: float = NEVER) -> asyncio.Future[None] | None:
         """On an event loop this comes before `admit`. A future says when the request may go on to it."""
         if self.fixed is not None:
             return None
@@ -104,7 +104,7 @@ class Limiter:
         now = clock.now()
         watch.shedding = self.waiting.sheds(now)
         _held.set(held := watch.arrive(min(deadline - now, self.latest_allowed)))
-        return held.verdict if held else None
+        return held.turn if held else None
 
     def admit(
         self, now: float, route: str | None, *, repeat: bool, pooled: bool = False, deadline: float = NEVER

@@ -30,7 +30,7 @@ MOST_HELD = 4096
 
 @dataclasses.dataclass(slots=True)
 class Held:
-    verdict: asyncio.Future[bool]
+    turn: asyncio.Future[None]
     seen: float
     came: float  # when it is thought to have reached the server
 
@@ -93,8 +93,8 @@ class LoopWatch:
         if self._going:
             self._quiet_steps = 0
             for _ in range(1 if self._one_by_one else len(self._going)):
-                if not (verdict := self._going.popleft().verdict).done():
-                    verdict.set_result(True)
+                if not (turn := self._going.popleft().turn).done():
+                    turn.set_result(None)
             self.loop.call_soon(self._step, context=self._context)
         elif self._held and (caught_up or self._held_too_long(now)):
             # If one goes on in each turn, its wait includes the work of those before, even if they `await`.
@@ -110,9 +110,8 @@ class LoopWatch:
 
     def _held_too_long(self, now: float) -> bool:
         self._hold_steps += 1
-        if self._hold_steps <= _TURNS * (
-            2 if self.shedding else 0.5
-        ):  # the last handlers to go on may still be running
+        # The last handlers to go on may still be running.
+        if self._hold_steps <= _TURNS * (2 if self.shedding else 0.5):
             self._hold_began = now
         return now - self._hold_began > min(_SHORTEST_HOLD + _HOLD_COST * len(self._held), _LONGEST_HOLD)
 
