@@ -126,7 +126,7 @@ async def test_with_every_replica_dead_a_call_fails_fast_with_grpcios_error(flee
 
 @pytest.mark.parametrize("breaker", [None, Breaker()], ids=["no breaker", "breaker"])
 async def test_two_replicas_restart_in_turn_and_the_proto_declares_nothing(fleet, new_witness, breaker):
-    servers, answers = [new_witness(), new_witness()], []
+    servers, answers = [new_witness(port=free_port()) for _ in range(2)], []
     fleet.fixed([server.address for server in servers], Policy(breaker=breaker))
 
     async def write(count):

@@ -135,7 +135,7 @@ async def test_a_handler_outlasts_the_attempt_timeout_and_its_lease(start, kind,
     client = hedgerow_client(kind, [one.address, other.address], policy)
     reply = await client.write("tea", headers=ANN)
     await client.close()
-    assert (reply.answer, reply.text, len(work.runs)) == ("ok", "slow", 1)
+    assert (reply.answer, reply.text, work.runs) == ("ok", "slow", ["tea"])
 
 
 async def test_a_keyed_client_does_not_fetch_a_stored_failure_again(start, kind, work, spans):
