@@ -47,9 +47,14 @@ def layers(channel: AnyChannel) -> Iterator[object]:
             yield from getattr(wrapper, name, ())
 
 
+def holds_interceptors(channel: object) -> bool:
+    """An asyncio channel keeps them in lists of its own, where a blocking one is wrapped."""
+    return any(getattr(channel, name, None) for name in _INTERCEPTOR_LISTS)
+
+
 def is_plain(channel: AnyChannel) -> bool:
-    """Whether it is grpcio's own, so that starting a call on it cannot block."""
-    return type(channel).__module__ in _PLAIN_MODULES
+    """Whether only grpcio's own code runs when a call is started on it."""
+    return type(channel).__module__ in _PLAIN_MODULES and not holds_interceptors(channel)
 
 
 class Core:

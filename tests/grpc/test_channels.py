@@ -14,6 +14,7 @@ from google.protobuf import any_pb2, duration_pb2
 from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
+from opentelemetry import trace
 
 import hedgerow
 import hedgerow_grpc
@@ -365,3 +366,19 @@ async def test_closing_the_channel_wakes_a_blocking_call(connect, witness, spans
     await eventually(lambda: spans.attempts)
     await client.close()
     assert (await asyncio.wait_for(call, 5)).answer == "CANCELLED" and spans.all_ended()
+
+
+@pytest.mark.parametrize("adapter", ["grpc-aio"])
+@pytest.mark.parametrize("added", ["to the inner channel", "as a generated Google client does"])
+async def test_an_inner_aio_interceptor_finds_the_attempts_span_current(witness, spans, added):
+    class Noting(grpc.aio.UnaryUnaryClientInterceptor):
+        async def intercept_unary_unary(self, continuation, details, request):
+            current.append(trace.get_current_span().get_span_context())
+            return await continuation(details, request)
+
+    current, inside = [], added == "to the inner channel"
+    inner = grpc.aio.insecure_channel(witness.address, interceptors=[Noting()] * inside)
+    async with hedgerow_grpc.aio.intercept_channel(inner, tracer_provider=spans.provider) as channel:
+        channel._unary_unary_interceptors.extend([Noting()] * (not inside))
+        await WitnessStub(channel).Read(Note())
+    assert current == [span.context for span in spans.attempts] != []

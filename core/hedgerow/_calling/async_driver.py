@@ -72,7 +72,8 @@ async def _send(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failur
     token = context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
     alarm = Alarm(attempt.due)
     try:
-        return await alarm.watch(call.sender.send(attempt))
+        with alarm:
+            return await call.sender.send(attempt)
     except Exception as error:
         return call.timed_out(attempt) if alarm.rang else call.failed(attempt, error)
     finally:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class LiveAttempt:
     __slots__ = (
         *("call", "state", "number", "replica", "span", "context", "reply", "error", "abandoned", "backstop"),
-        *("unfinished", "cancellers", "_paused", "_paused_at"),
+        *("unfinished", "cancellers", "_delegated", "_paused", "_paused_at"),
     )
 
     def __init__(self, call: "AnyCall", state: AttemptState) -> None:
@@ -34,7 +34,8 @@ class LiveAttempt:
         self.reply: Reply | None = None  # until it is delivered or discarded
         self.error: Exception | None = None
         self.abandoned = False
-        self.backstop = 0.0  # how long past its expiry the driver lets it run
+        self.backstop = call.sender.backstop
+        self._delegated = False
         self.unfinished: list[None] | None = None  # a list, as two threads may come to take its entry at once
         self.cancellers: tuple[Callable[[], object], ...] = ()
         self._paused = self._paused_at = 0.0
@@ -62,9 +63,9 @@ class LiveAttempt:
             inject_trace(headers, self.context)
         return headers
 
-    def delegate_timeout(self, backstop: float = NEVER) -> float | None:
+    def delegate_timeout(self) -> float | None:
         state = self.state
-        state.limit, self.backstop = state.expires, backstop  # the library will not hear of a later deadline
+        state.limit, self._delegated = state.expires, True  # the library will not hear of a later deadline
         return None if state.limit == NEVER else state.limit - clock.now()
 
     def pause(self) -> None:
@@ -82,7 +83,7 @@ class LiveAttempt:
         state = self.state
         if state.responded_at is None:
             state.responded_at = clock.now()
-            if self.backstop == 0:
+            if not self._delegated:
                 state.limit, state.expires = NEVER, self.call.limits.body_deadline
 
     def commit(self) -> None:

@@ -63,6 +63,14 @@ def resolve_safety(match: Match, declared: Safety) -> Safety:
 class Route:
     """Shared between calls. `overridden` names the settings that an `override` block gave."""
 
+    __slots__ = (
+        *("operation", "inner_layers", "pattern", "policy", "a6", "target", "name", "retry", "hedge"),
+        *("non_fatal", "exact_pushback", "patient", "wait_for_ready", "attempts", "fallback", "timeout"),
+        *("attempt_timeout", "first_response", "has_default_timeout", "fair_time", "budget", "hedge_latency"),
+        *("tail_latency", "latencies", "discovery", "sole_replica", "_replicas", "safety", "safety_stated"),
+        *("declared_repeatable", "idempotent_by_method", "effect", "safety_fix"),
+    )
+
     def __init__(
         self, operation: Operation, match: Match, target: str, overridden: frozenset[str] = frozenset()
     ) -> None:

@@ -1,6 +1,7 @@
 """What an adapter gives a call, and what a call gives back to it."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -43,7 +44,8 @@ class Description(NamedTuple):
     foreign: bool = False
 
 
-class Reply(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Reply:
     """An attempt's answer.
 
     Args:
@@ -93,8 +95,8 @@ class Attempt(Protocol):
     def headers(self) -> dict[str, str]:
         """The time left, attempt count, trace context and key. They replace the request's own."""
 
-    def delegate_timeout(self, backstop: float = NEVER) -> float | None:
-        """The seconds left, for a library that ends the attempt itself. Hedgerow waits `backstop` longer."""
+    def delegate_timeout(self) -> float | None:
+        """The seconds left, for a library that ends the attempt itself. The limit then no longer moves."""
 
     def pause(self) -> None:
         """It waits on our own side: for a pooled connection, or for the caller's next message."""
@@ -116,7 +118,13 @@ class Attempt(Protocol):
 
 
 class Sender(abc.ABC):
-    """Translates between one call and a client library. Subclass `BlockingSender` or `AsyncSender`."""
+    """Translates between one call and a client library. Subclass `BlockingSender` or `AsyncSender`.
+
+    Its `backstop` is how many seconds past an attempt's time Hedgerow waits before it ends the attempt. Raise
+    it, up to infinity, if the library does that itself with `Attempt.delegate_timeout`.
+    """
+
+    backstop = 0.0
 
     @abc.abstractmethod
     def classify(self, attempt: Attempt, error: Exception) -> Failure:

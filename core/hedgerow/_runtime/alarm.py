@@ -51,7 +51,7 @@ class Alarm:
 
     @types.coroutine
     def watch(self, awaitable: Awaitable[Result]) -> Generator[Any, None, Result]:
-        """Await it, with the alarm set only once it has to wait. Its first step may move the instant."""
+        """Await it, with the alarm set only once it has to wait. Most chunks of a body are there."""
         steps = awaitable.__await__()
         try:
             waiting = steps.send(None)

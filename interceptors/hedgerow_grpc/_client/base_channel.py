@@ -5,11 +5,10 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any, Generic
 
-import grpc
-
 from hedgerow.adapter import Attempt, Client
 from hedgerow_grpc._client.methods import Endpoint, GrpcClient, Serializer
 from hedgerow_grpc._client.replicas import Channel, ChannelPool, Ours, Subchannel
+from hedgerow_grpc._internals import holds_interceptors
 
 
 class BaseChannel(Ours, Generic[Channel]):
@@ -51,8 +50,7 @@ class BaseChannel(Ours, Generic[Channel]):
             return made
 
         operation = self._client.operation(method, shape.startswith("stream"), shape.endswith("stream"))
-        # An asyncio channel holds its interceptors itself, and may gain more.
-        if pool.fixed and pool.kind is grpc.Channel and not pool.has_inner_layers:
+        if pool.fixed and not (pool.has_inner_layers or holds_interceptors(self)):
             operation = operation._replace(inner_layers=False)
         endpoint = Endpoint(
             self._client, operation, lease, pool.release, lambda: pool.has_inner_layers, request_serializer

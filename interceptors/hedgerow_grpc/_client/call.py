@@ -28,8 +28,8 @@ from hedgerow_grpc._status import TIMED_OUT, Pairs, Status, as_headers, outcome_
 Rpc = TypeVar("Rpc")
 Started = TypeVar("Started")
 
-# The keywords of a call that go to grpcio as they are, such as `credentials`.
-Options = dict[str, object]
+# A call's `credentials`, `wait_for_ready` and `compression`.
+Options = tuple[grpc.CallCredentials | None, bool | None, grpc.Compression | None]
 
 CANCELLED_BY_CALLER = "Locally cancelled by application!"
 
@@ -50,15 +50,17 @@ def snapshot(request: object) -> object:
 
 
 class GrpcSender(Sender, Generic[Rpc]):
-    # Makes pairs into the kind of metadata that the channel takes.
+    # These make pairs into the kind of metadata that the channel takes. Only a layer inside needs the stamp.
     stamp: Callable[[Pairs], Stamped]
+    plain: Callable[[Pairs], object]
+    backstop = math.inf
     _metadata: Sequence[tuple[str, str | bytes]] = ()
     _headers_commit = False
 
     def __init__(self, endpoint: Endpoint, request: object, metadata: Pairs | None, options: Options) -> None:
         self.endpoint = endpoint
         self.request = request
-        self.options = options
+        self._credentials, self._wait_for_ready, self._compression = options
         self.rpcs: dict[int | None, Rpc] = {}  # by the attempt's number
         if metadata:
             if isinstance(metadata, Stamped):
@@ -82,8 +84,8 @@ class GrpcSender(Sender, Generic[Rpc]):
             sender,
         )
         sender._headers_commit = call.service_config
-        if options["wait_for_ready"] is None:
-            options["wait_for_ready"] = call.wait_for_ready
+        if sender._wait_for_ready is None:
+            sender._wait_for_ready = call.wait_for_ready
         sender.prepare(call)
         return call
 
@@ -101,14 +103,19 @@ class GrpcSender(Sender, Generic[Rpc]):
     ) -> Exception:
         """An `RpcError` that is also a `kind`, with the metadata of `like`, if any, less one trailer."""
 
-    def invoke(
-        self, start: Callable[..., Started], attempt: Attempt, request: object, backstop: float = math.inf
-    ) -> Started:
-        timeout, headers = attempt.delegate_timeout(backstop), attempt.headers()
+    def invoke(self, start: Callable[..., Started], attempt: Attempt, request: object) -> Started:
+        timeout, headers = attempt.delegate_timeout(), attempt.headers()
         metadata: Iterable[tuple[str, str | bytes]] = headers.items()
         if self._metadata:
             metadata = [*(pair for pair in self._metadata if pair[0] not in headers), *metadata]
-        return start(request, timeout=timeout, metadata=self.stamp(metadata), **self.options)
+        return start(
+            request,
+            timeout=timeout,
+            metadata=self.stamp(metadata) if self.endpoint.operation.inner_layers else self.plain(metadata),
+            credentials=self._credentials,
+            wait_for_ready=self._wait_for_ready,
+            compression=self._compression,
+        )
 
     def request_headers(self) -> Mapping[str, str]:
         return as_headers(self._metadata)

@@ -10,7 +10,7 @@ from opentelemetry.trace import TracerProvider
 
 from hedgerow.adapter import Call, Client, Policies, Resolver, in_thread, run
 from hedgerow_grpc._client.base_channel import BaseChannel
-from hedgerow_grpc._client.call import Options, snapshot, winner
+from hedgerow_grpc._client.call import snapshot, winner
 from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
 from hedgerow_grpc._client.progress import Progress
@@ -57,19 +57,23 @@ class _MultiCallable(Generic[Kind]):
     ) -> Call[Kind]:
         if self._pool.closed:
             raise ValueError(CLOSED_BLOCKING)
-        options: Options = {
-            "credentials": credentials,
-            "wait_for_ready": wait_for_ready,
-            "compression": compression,
-        }
+        options = credentials, wait_for_ready, compression
         return self._sender.call(self._endpoint, request, timeout, metadata, options)
 
 
 class _UnaryUnary(_MultiCallable[UnarySender], grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
     _sender = UnarySender
 
-    def __call__(self, request: object, *args: Any, **kwargs: Any) -> object:
-        return run(self._call(request, *args, **kwargs))
+    def __call__(
+        self,
+        request: object,
+        timeout: float | None = None,
+        metadata: Pairs | None = None,
+        credentials: grpc.CallCredentials | None = None,
+        wait_for_ready: bool | None = None,
+        compression: grpc.Compression | None = None,
+    ) -> object:
+        return run(self._call(request, timeout, metadata, credentials, wait_for_ready, compression))
 
     def with_call(self, request: object, *args: Any, **kwargs: Any) -> tuple[object, grpc.Call]:
         call = self._call(request, *args, **kwargs)

@@ -107,7 +107,7 @@ class ClientInterceptor(
             raise ValueError(CLOSED_BLOCKING)
         start = _Continuation(continuation, details.method)
         operation = self._client.operation(details.method, request_streaming, response_streaming)
-        options = {name: getattr(details, name, None) for name in _Fields._fields[3:]}
+        options: Any = tuple(getattr(details, name, None) for name in _Fields._fields[3:])
         sender = BlockingStreamSender if request_streaming or response_streaming else UnarySender
         endpoint = Endpoint(self._client, operation, lambda attempt: start)
         # A request that is only rewindable is retried, and never hedged.

@@ -1,9 +1,10 @@
 """What the gRPC client entry points share: their settings, and what each method declares."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf import descriptor_pb2
 
@@ -83,7 +84,8 @@ def _nothing_to_release(attempt: Attempt) -> None:
     pass
 
 
-class Endpoint(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Endpoint:
     """A method, and how to start an attempt of it.
 
     `lease` gives grpcio's multi-callable for an attempt's replica, or a stand-in for it, until `release`.

@@ -32,16 +32,13 @@ from hedgerow_grpc._status import SUCCESS, Status
 BlockingRpc = Any
 Done = Callable[[Reply | Exception], None]
 
-# How long past an attempt's time Hedgerow waits for grpcio's own timeout, which a callback can hold up.
-_BACKSTOP = 0.1
-
 
 class _Metadata(list[tuple[str, str | bytes]], Stamped):
     __slots__ = ()
 
 
 class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
-    stamp = _Metadata
+    stamp, plain = _Metadata, tuple
     # What grpcio raised while the caller was making the call, and so would have raised to the caller.
     start_error: Exception | None = None
     _caller: int | None = None  # its thread, until an attempt moves to another
@@ -95,6 +92,7 @@ def _in_thread(job: Callable[[], Reply | None], done: Done) -> None:
 
 
 class UnarySender(BlockingGrpcSender):
+    backstop = 0.1  # a future's callback can hold up grpcio's own timeout
     wants_call = False
 
     def prepare(self, call: Call[Self]) -> None:
@@ -128,7 +126,7 @@ class UnarySender(BlockingGrpcSender):
                 done(Reply(SUCCESS, value))
 
         try:
-            rpc = self.invoke(self.endpoint.lease(attempt).future, attempt, self.request, _BACKSTOP)
+            rpc = self.invoke(self.endpoint.lease(attempt).future, attempt, self.request)
         except Exception as error:
             self._failed_to_open(attempt, error)
             raise

@@ -35,11 +35,12 @@ def start(
     metadata: Pairs | None,
     options: Options,
 ) -> AsyncRpc:
-    stream = _STREAMS.get((endpoint.operation.request_streaming, endpoint.operation.response_streaming))
-    if stream is None:
+    uploads, downloads = endpoint.operation.request_streaming, endpoint.operation.response_streaming
+    if not (uploads or downloads):
         call = UnarySender.call(endpoint, request, timeout, metadata, options)
         return rpc.UnaryUnary(UnaryProgress(call, live))
-    return stream(StreamProgress(AsyncStreamSender.call(endpoint, request, timeout, metadata, options), live))
+    stream = AsyncStreamSender.call(endpoint, request, timeout, metadata, options)
+    return _STREAMS[uploads, downloads](StreamProgress(stream, live))
 
 
 class _Pool(ChannelPool[grpc.aio.Channel]):
@@ -85,11 +86,7 @@ class _MultiCallable:
     ) -> AsyncRpc:
         if self._channel.closing:
             raise grpc.aio.UsageError(CLOSED_ASYNC)
-        options: Options = {
-            "credentials": credentials,
-            "wait_for_ready": wait_for_ready,
-            "compression": compression,
-        }
+        options = credentials, wait_for_ready, compression
         return start(self._endpoint, self._channel.live, request, timeout, metadata, options)
 
 

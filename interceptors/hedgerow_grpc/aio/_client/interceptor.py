@@ -9,7 +9,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from hedgerow.adapter import Client, Policies
-from hedgerow_grpc._client.call import Options, snapshot
+from hedgerow_grpc._client.call import snapshot
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
 from hedgerow_grpc._internals import WriteQueue, probe
@@ -36,12 +36,12 @@ class _Interceptor(Ours):
     ) -> AsyncRpc:
         """Returns at once: a caller's `write` waits for the interceptor."""
 
-        def send(request: object, **attempt: Any) -> AsyncRpc:
+        def send(request: object, compression: None, **attempt: Any) -> AsyncRpc:
             return continuation(ClientCallDetails(details.method, **attempt), request)
 
         operation = self._client.operation(details.method, request_streaming, response_streaming)
         endpoint = Endpoint(self._client, operation, lambda attempt: send)
-        options: Options = {"credentials": details.credentials, "wait_for_ready": details.wait_for_ready}
+        options = details.credentials, details.wait_for_ready, None
         call = start(endpoint, self._live, request, details.timeout, details.metadata, options)
         if request_streaming:
             call.queue = WriteQueue.behind(request, snapshot)

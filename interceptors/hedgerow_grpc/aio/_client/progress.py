@@ -4,7 +4,6 @@ import abc
 import asyncio
 import contextlib
 import contextvars
-import functools
 import logging
 from collections.abc import AsyncIterable, Iterable
 from typing import Literal, cast
@@ -85,6 +84,7 @@ class UnaryProgress(Progress):
     """`await stub.Method()` runs in the caller's task. A call that is not awaited at once gets its own."""
 
     _runner: asyncio.Task[object] | None = None
+    _end: asyncio.Future[None] | None = None
     _state: Literal["running", "ended", "cancelled"] = "running"
 
     def __init__(self, call: Call[AsyncGrpcSender], live: set[Progress]) -> None:
@@ -95,10 +95,12 @@ class UnaryProgress(Progress):
         self._context = contextvars.copy_context()
         self._start: asyncio.Handle | None = self._loop.call_soon(self._spawn, context=self._context)
 
-    @functools.cached_property
+    @property
     def end(self) -> asyncio.Future[None]:  # type: ignore[override]
         """Made on demand, since most calls are only ever awaited."""
-        return self._resolved(self._loop.create_future())
+        if self._end is None:
+            self._end = self._resolved(self._loop.create_future())
+        return self._end
 
     def _resolved(self, end: asyncio.Future[None]) -> asyncio.Future[None]:
         if self._state == "cancelled":
@@ -150,8 +152,8 @@ class UnaryProgress(Progress):
         if self._state == "running":
             self._state = state
             self._live.discard(self)
-            if "end" in vars(self):
-                self._resolved(self.end)
+            if self._end is not None:
+                self._resolved(self._end)
 
 
 class StreamProgress(Progress):

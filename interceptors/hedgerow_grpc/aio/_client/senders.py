@@ -25,7 +25,7 @@ class _Metadata(grpc.aio.Metadata, Stamped):
 
 
 class AsyncGrpcSender(GrpcSender[AsyncRpc], AsyncSender):
-    stamp = _Metadata
+    stamp, plain = _Metadata, grpc.aio.Metadata.from_tuple
 
     def status_as(
         self,
