@@ -259,10 +259,10 @@ async def test_with_no_tuning_a_grpc_server_sheds_only_under_overload(kind, limi
     async def awaiting(request, context):
         runs.append(None)
         async with semaphore:
-            return await asyncio.sleep(0.1, b"")
+            return await asyncio.sleep(0.2, b"")
 
     def blocking(request, context):
-        return runs.append(None) or time.sleep(0.1) or b""
+        return runs.append(None) or time.sleep(0.2) or b""
 
     handler = grpc.unary_unary_rpc_method_handler(awaiting if kind == "grpc-aio" else blocking)
     async with grpc_serving(kind, {"Work": handler}, shedding=Shedding()) as channel:
@@ -271,9 +271,9 @@ async def test_with_no_tuning_a_grpc_server_sheds_only_under_overload(kind, limi
             trailers = await channel.unary_unary("/test.Test/Work")(b"", timeout=1).trailing_metadata()
             return "shed" if trailers.get("x-request-unprocessed") else "other"
 
-        assert "shed" not in await offer(ask, 20, seconds=1)
-        answers = await offer(ask, 120)
-        assert answers.count("shed") >= 10 and len(runs) <= 20 + answers.count("other")
+        assert "shed" not in await offer(ask, 10, seconds=1)
+        answers = await offer(ask, 60)
+        assert answers.count("shed") >= 10 and len(runs) <= 10 + answers.count("other")
         await eventually(lambda: places(limiters[0]) == 0)
 
 
