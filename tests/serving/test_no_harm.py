@@ -463,3 +463,16 @@ async def test_a_read_still_stops_at_the_deadline(kind, bank, blocking):
         assert (await impatiently(kind, ask, "GET")).answer == "deadline"
         await eventually(lambda: len(errors) == 2)
     assert bank.count == 2
+
+
+@async_kinds
+async def test_a_read_whose_time_ran_out_behind_a_busy_handler_does_not_start(kind):
+    left = []
+
+    async def work():
+        left.append(hedgerow.remaining())
+        time.sleep(0.25)
+
+    async with serving(kind, work) as ask:
+        await asyncio.gather(*(ask([("x-request-timeout-ms", "200")]) for _ in range(5)))
+    assert left and min(left) > 0

@@ -27,7 +27,7 @@ class Request(HandlerTime):
     """Decides everything about one request. An adapter takes it through these steps, in this order.
 
     1. `admit` or `admit_on_loop` takes a place under the server's limit.
-    2. `begin` makes it the ambient request. If there is then a `refusal`, that is the answer.
+    2. `begin` makes it the ambient request. `start` may then give a refusal, which is the answer.
     3. The handler runs. Its own answer goes through `answer_headers`, an error through `answer_for`, and at
        the cutoff `answer_late` stands in for it. `responding` comes just before the first of them is sent.
     4. `record` ends the span. `end` says that the handler is over, and `leave` undoes `begin`.
@@ -158,12 +158,16 @@ class Request(HandlerTime):
         # A new scope, since servers carry context from one request to the next.
         self._scope_token = current_scope.set(Scope(NEVER, self))
         self.phase = Phase.RUNNING
+
+    def start(self) -> ErrorAnswer | None:
+        """Give the refusal, if the handler must not run. Ask in its own task: a busy loop delays that."""
         if self._permit is not None and not self._permit.start(clock.now(), self.deadline):
             self._refuse_for_overload()
         if self.refusal is None and self.expired():
-            self.refusal = answers.TOO_LATE.answer(server.protocol, ())
+            self.refusal = answers.TOO_LATE.answer(self._server.protocol, ())
         if self._stream:
             self._release()
+        return self.refusal
 
     def _release(self) -> None:
         permit, self._permit = self._permit, None

@@ -28,7 +28,8 @@ def _guarded(served: Served, step: Behavior, *args: Any) -> Any:
 
 
 def _call(served: Served, behavior: Behavior, request: Any, context: Any, *more: Any) -> Any:
-    if refusal := served.begin(context):
+    served.begin(context)
+    if refusal := served.hedgerow.start():
         served.abort_with(refusal)
         return END
     if served.hedgerow.stops_when_caller_leaves and hasattr(context, "is_active"):

@@ -92,14 +92,13 @@ class Served:
         if (trailers := self.hedgerow.answer_headers(self._status("UNKNOWN"), own, error)) is not own:
             self._set_trailers(trailers)
 
-    def begin(self, context: Any) -> ErrorAnswer | None:
-        """Make the request ambient. Give the answer to refuse it with, if there is one."""
+    def begin(self, context: Any) -> None:
+        """Make the request ambient."""
         self._context, request = context, self.hedgerow
         seconds = context.time_remaining()
         if seconds is not None and seconds < _NO_DEADLINE:
             request.caller_allows(seconds)
         request.begin(self._name, lambda: {"rpc.system.name": "grpc", "rpc.method": self._name})
-        return request.refusal
 
     def answer_for(self, error: Exception) -> ErrorAnswer | None:
         """What to abort with in place of the handler's error. None means to raise it."""

@@ -58,12 +58,9 @@ class _Exchange:
             lambda: describe(incoming.method, incoming.scheme, incoming.path, query),
         )
         try:
-            if request.refusal:
-                response = self._answer(request.refusal)
-                request.end(self._status)
-                return response
             limited = request.until_cutoff() < math.inf or request.awaits_body
-            if request.is_read and (limited or request.stops_when_caller_leaves):
+            may_run = not (request.refusal or request.expired())
+            if may_run and request.is_read and (limited or request.stops_when_caller_leaves):
                 return await self._supervise(asyncio.create_task(self._call(handler)))
             return await self._call(handler)
         finally:
@@ -115,6 +112,8 @@ class _Exchange:
         request, failure, cancelled = self.request, None, False
         before_response(self._incoming, self._streaming)
         try:
+            if refusal := request.start():
+                return self._answer(refusal)
             response = await handler(self._incoming)
             self._respond(response, None)
             return response

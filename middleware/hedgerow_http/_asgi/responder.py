@@ -91,8 +91,8 @@ class Responder:
         request, error, cancelled = self.request, None, False
         request.begin(span_name(self._scope["method"]), self._describe)
         try:
-            if request.refusal:
-                await self._answer(request.refusal)
+            if refusal := request.start():
+                await self._answer(refusal)
             else:
                 await self._run_app(app)
         except Exception as raised:

@@ -89,7 +89,8 @@ class Exchange:
         scheme, query = environ.get("wsgi.url_scheme", "http"), environ.get("QUERY_STRING", "")
         request.begin(span_name(self._method), lambda: describe(self._method, scheme, self.path, query))
         try:
-            self._chunks = [self._answer(request.refusal)] if request.refusal else app(environ, self._start)
+            refusal = request.start()
+            self._chunks = [self._answer(refusal)] if refusal else app(environ, self._start)
         except BaseException as error:
             if (answer := self._answer_for(error)) is None:
                 self._end()

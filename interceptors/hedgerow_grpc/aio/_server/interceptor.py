@@ -23,7 +23,11 @@ async def _guarded(served: Served, step: Behavior, *args: object) -> Any:
         with alarm:
             return await step(*args)
     except Exception as error:
-        answer = served.hedgerow.answer_late() if alarm.rang else served.answer_for(error)
+        answer = (
+            (served.hedgerow.refusal or served.hedgerow.answer_late())
+            if alarm.rang
+            else served.answer_for(error)
+        )
         if answer is None:
             raise
         try:
@@ -76,13 +80,17 @@ class _Handling(asyncio.Future[object]):
 
 
 def _wrap_coroutine(served: Served, behavior: Behavior) -> Behavior:
+    async def work(request: object) -> object:
+        return served.hedgerow.start() or await behavior(request, served)
+
     async def handle(request: object, context: object) -> object:
         handling = None
         try:
-            if refusal := served.begin(context):
-                await served.abort_with(refusal)
-            handling = _Handling(served.hedgerow, behavior(request, served))
+            served.begin(context)
+            handling = _Handling(served.hedgerow, work(request))
             response = await _guarded(served, lambda: handling)
+            if refusal := served.hedgerow.refusal:
+                await served.abort_with(refusal)
             served.returned()
             return response
         finally:
@@ -100,7 +108,8 @@ def _wrap_generator(served: Served, behavior: Behavior) -> Behavior:
     # The request stays ambient to the end of the RPC's task: a generator may be closed from another.
     async def handle(request: object, context: object) -> AsyncIterator[object]:
         try:
-            if refusal := served.begin(context):
+            served.begin(context)
+            if refusal := served.hedgerow.start():
                 await served.abort_with(refusal)
             async with contextlib.aclosing(behavior(request, served)) as responses:
                 while (response := await _guarded(served, anext, responses, END)) is not END:
