@@ -16,6 +16,7 @@ MODULES = (
 _ADAPTER_PARTS = {"client": "clients", "server": "servers", "keys": "idempotency keys"}
 # What only Hedgerow's own drivers call.
 _INTERNAL = {f"Call.{name}" for name in ("end_attempt", "pause", "abandon", "result", "refresh")}
+_SHOWN_BASES = {"HandlerTime"}
 _ARGUMENT = re.compile(r"^    \**(\w+): ", re.MULTILINE)
 
 
@@ -55,7 +56,9 @@ def _signature(name, value):
 
 
 def _members(kind):
-    for name, member in vars(kind).items():
+    """With those of its bases that have no entry of their own."""
+    hidden = [base for base in kind.__mro__[1:] if base.__name__ in _SHOWN_BASES]
+    for name, member in (item for each in (kind, *hidden) for item in vars(each).items()):
         function = member.fget if isinstance(member, property) else member
         if name[0] != "_" and inspect.isfunction(function) and function.__doc__:
             if function.__qualname__ in _INTERNAL:
