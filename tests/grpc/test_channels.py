@@ -382,3 +382,10 @@ async def test_an_inner_aio_interceptor_finds_the_attempts_span_current(witness,
         channel._unary_unary_interceptors.extend([Noting()] * (not inside))
         await WitnessStub(channel).Read(Note())
     assert current == [span.context for span in spans.attempts] != []
+
+
+@pytest.mark.parametrize("adapter", ["grpc-plain"])
+def test_a_dict_of_metadata_is_sent_by_its_keys(witness):
+    with hedgerow_grpc.intercept_channel(grpc.insecure_channel(witness.address)) as channel:
+        WitnessStub(channel).Read(Note(), metadata={"id": "7"})
+    assert witness.arrivals[0].headers["id"] == "7"

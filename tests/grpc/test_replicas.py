@@ -265,6 +265,19 @@ async def test_a_channel_that_cannot_be_opened_leaves_the_last_good_ones(fleet, 
     caplog.clear()
 
 
+async def test_until_a_channel_can_be_opened_calls_are_unavailable(fleet, witness, caplog):
+    broken = True
+    fleet.intercept(
+        lambda address: 1 / 0 if broken else fleet.open(address), replicas=lambda: [witness.address]
+    )
+    assert await fleet.call("Write") == "UNAVAILABLE" and "ZeroDivisionError" in caplog.text
+    broken = False
+    await eventually(lambda: fleet.opened)
+    await fleet.ready()
+    assert (await fleet.call("Write"), witness.count) == ("OK", 1)
+    caplog.clear()
+
+
 @pytest.mark.parametrize(("certified", "answer"), [("localhost", "OK"), ("other.test", "UNAVAILABLE")])
 async def test_tls_is_verified_against_the_services_name(fleet, new_witness, spans, certified, answer):
     authority = trustme.CA()

@@ -38,9 +38,9 @@ class Echo(BlockingSender):
         return Failure(Outcome("local"), error)
 
 
-def replica_of(replicas):
+def replica_of(replicas, timeout=None):
     operation = Operation("jobs.Queue/Peek", "jobs", declared="read", replicas=replicas)
-    return run(Call(Client(blocking=True), Description(operation), Echo()))
+    return run(Call(Client(blocking=True), Description(operation, timeout=timeout), Echo()))
 
 
 async def test_a_call_waits_for_the_first_answer_and_then_follows_the_set():
@@ -73,16 +73,23 @@ async def test_the_last_good_answer_stands(fault, caplog):
         "endless": lambda: map(str, itertools.count()),
     }
     replicas = Replicas(lambda: lookups.append(1) or (faults[fault]() if lookups[1:] else ["a:1"]))
-    await eventually(lambda: len(lookups) > 3)
+    await eventually(lambda: len(lookups) > 3 and caplog.records)
     assert replica_of(replicas) == "a:1"
     replicas.close()
     over.set()
-    assert len(caplog.records) == (fault != "hangs") and "token" not in caplog.text
+    assert len(caplog.records) == 1 and "token" not in caplog.text
 
 
 def test_with_no_answer_yet_a_call_fails_at_once_and_says_why():
     with pytest.raises(hedgerow.CircuitOpen, match="no address of jobs"):
         replica_of(Replicas(list))
+
+
+def test_a_call_that_times_out_before_the_first_answer_says_so():
+    over = threading.Event()
+    with pytest.raises(hedgerow.DeadlineExceeded, match="no replica of jobs was ready in time"):
+        replica_of(Replicas(lambda: over.wait(20) and ["a:1"]), timeout=0.3)
+    over.set()
 
 
 async def test_lookups_end_with_their_client():

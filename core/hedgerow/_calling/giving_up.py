@@ -6,6 +6,7 @@ from hedgerow._base import clock
 from hedgerow._base.errors import CircuitOpen, DeadlineExceeded
 from hedgerow._base.outcome import UNAVAILABLE, GiveUp, Outcome, StopReason, Trouble, add_note, mark
 from hedgerow._calling.endings import blames_the_caller, call_failure
+from hedgerow._targets.line import CONNECTION
 from hedgerow._telemetry import log
 
 if TYPE_CHECKING:
@@ -18,12 +19,15 @@ _NOT_SENT: dict[StopReason, str] = {
     "line_full": "too many calls are waiting for {}",
 }
 _NO_TURN = "the call was not sent, as its turn at {} could not come in time"
+_NO_CONNECTION = "the call was not sent, as no replica of {} was ready in time"
 
 
 def unsent_error(call: "AnyCall", reason: StopReason) -> Exception:
     """For a call that made no attempt."""
     kind = CircuitOpen if reason in _NOT_SENT else DeadlineExceeded
-    late = _NO_TURN if call.engine.turn else "the deadline passed before the attempt could start"
+    late = "the deadline passed before the attempt could start"
+    if (turn := call.engine.turn) is not None:
+        late = _NO_CONNECTION if turn.latest_cause is CONNECTION else _NO_TURN
     return call.sender.own_error(kind, _NOT_SENT.get(reason, late).format(call.route.target.name))
 
 

@@ -45,6 +45,7 @@ class Turn:
         self._patience = NEVER  # the seconds that it may wait in all
         self._waited = self._since = 0.0
         self.waits: dict[str, float] = {}  # for telemetry: the seconds spent in line, by cause
+        self.latest_cause: Cause | None = None  # which outlasts its ticket
         self.repeating = False  # its ticket is for a retry
         self.keeps_time = False  # it waits for an instant, and not for the calls ahead
 
@@ -132,8 +133,14 @@ class Turn:
             self._note_wait(ticket, now)
             return None
         # A connection that is being made takes real time, which a virtual clock must not skip.
-        self.keeps_time = again < NEVER and not (self.cause is CONNECTION and self._route.discovery.pending)
+        self.keeps_time = again < NEVER and (self.cause is not CONNECTION or self._sits_out_an_outage())
         return min(again, ticket.useless_from)
+
+    def _sits_out_an_outage(self) -> bool:
+        replicas = self._route.discovery
+        return self._route.patient and not (
+            replicas.pending or any(map(replicas.is_ready, replicas.addresses))
+        )
 
     def leave(self, now: float, *, served: bool = False) -> None:
         ticket, self._ticket, self.repeating = self._ticket, None, False
@@ -150,6 +157,7 @@ class Turn:
     def _join(self, cause: Cause, now: float) -> Ticket | None:
         if self.cause is not cause:
             self.leave(now)
+            self.latest_cause = cause
             key: Hashable = self._route.discovery if cause is CONNECTION else None
             interval, settings = 0.0, self._route.policy.rate_limit
             if cause is RATE_LIMIT:

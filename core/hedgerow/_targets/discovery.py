@@ -88,7 +88,10 @@ class Replicas:
 
     def _look_up(self) -> None:
         with self._lock:
-            if (resolver := self._resolver) is None or self._lookups >= _MOST_LOOKUPS:
+            if (resolver := self._resolver) is None:
+                return
+            if self._lookups >= _MOST_LOOKUPS:
+                self._report(f"it hangs, and is not asked again until one of {_MOST_LOOKUPS} lookups ends")
                 return
             self._lookups += 1
             self._asked = number = self._asked + 1
@@ -101,15 +104,19 @@ class Replicas:
             self._lookups -= 1
             if number < self._heard or self._resolver is None:
                 return
-            if problem is not None and problem != self._problem:
-                logging.getLogger("hedgerow").error(
-                    "the lookup of replicas failed, and the last %d stand: %s", len(self.addresses), problem
-                )
-            self._heard, self._problem = number, problem
+            self._heard = number
+            self._report(problem)
             if problem is None and set(addresses) != set(self.addresses):
                 self.addresses = addresses
                 self.changed()
             self._first_answer_by = 0.0
+
+    def _report(self, problem: str | None) -> None:
+        if problem not in (None, self._problem):
+            logging.getLogger("hedgerow").error(
+                "the lookup of replicas failed, and the last %d stand: %s", len(self.addresses), problem
+            )
+        self._problem = problem
 
 
 def _tick(reference: "weakref.ref[Replicas]") -> None:

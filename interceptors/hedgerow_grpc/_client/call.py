@@ -16,12 +16,13 @@ from hedgerow.adapter import (
     Description,
     Failure,
     GiveUp,
+    Outcome,
     OwnError,
     Sender,
     wire,
 )
 from hedgerow_grpc._client.methods import Endpoint, span_attributes
-from hedgerow_grpc._client.replicas import TWICE
+from hedgerow_grpc._client.replicas import TWICE, NoChannel
 from hedgerow_grpc._status import TIMED_OUT, Pairs, Status, as_headers, outcome_of, status_in
 
 # grpcio's own object for one attempt.
@@ -65,7 +66,9 @@ class GrpcSender(Sender, Generic[Rpc]):
         if metadata:
             if isinstance(metadata, Stamped):
                 raise ConfigError(TWICE)
-            self._metadata = [(key, value) for key, value in metadata if key not in wire.OF_ONE_ATTEMPT]
+            # OpenTelemetry's interceptor takes a dict, though grpcio does not.
+            pairs = metadata.items() if isinstance(metadata, dict) else metadata
+            self._metadata = [(key, value) for key, value in pairs if key not in wire.OF_ONE_ATTEMPT]
 
     @classmethod
     def call(
@@ -139,6 +142,8 @@ class GrpcSender(Sender, Generic[Rpc]):
         return self.status_as(kind, status.code(), status.details(), status, without=wire.UNPROCESSED)
 
     def classify(self, attempt: Attempt, error: Exception) -> Failure:
+        if isinstance(error, NoChannel):
+            return Failure(Outcome("lost", unsent=True), self.own_error(CircuitOpen, str(error)))
         outcome, status = outcome_of(error, self.endpoint.operation.name), status_in(error)
         if status is None:
             return Failure(outcome, error)

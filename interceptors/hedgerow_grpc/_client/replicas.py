@@ -26,6 +26,10 @@ class Ours:
     """Marks the channels and interceptors of this package."""
 
 
+class NoChannel(Exception):
+    """An attempt has nothing to be sent on."""
+
+
 class Subchannel(Generic[Channel]):
     """One replica's channel."""
 
@@ -143,7 +147,7 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
             self.update()
         with self.lock:
             if not self.current:
-                raise ConfigError("no replica's channel could be opened; the log says why")
+                raise NoChannel("no replica's channel could be opened; the log says why")
             # Its replica may have been removed since the engine chose it.
             subchannel = self._leases[attempt] = self.current.get(attempt.replica) or min(
                 self.current.values(), key=lambda each: _BEST_FIRST.index(each.core.state())
