@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from hedgerow._base.validation import check_choice
+
 # An HTTP status number, or the name of a gRPC code.
 Status = int | str
 
@@ -90,6 +92,9 @@ class Outcome:
     unprocessed: bool = False
     unsent: bool = False
     retry: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("Outcome.result", self.result, Result)
 
     @property
     def server_fault(self) -> bool:

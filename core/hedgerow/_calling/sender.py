@@ -120,8 +120,8 @@ class Attempt(Protocol):
 class Sender(abc.ABC):
     """Translates between one call and a client library. Subclass `BlockingSender` or `AsyncSender`.
 
-    Its `backstop` is how many seconds past an attempt's time Hedgerow waits before it ends the attempt. Raise
-    it, up to infinity, if the library does that itself with `Attempt.delegate_timeout`.
+    Its `backstop`, by default 0, is how many seconds past an attempt's time Hedgerow waits before it ends the
+    attempt. Raise it, up to infinity, if the library does that itself with `Attempt.delegate_timeout`.
     """
 
     backstop = 0.0

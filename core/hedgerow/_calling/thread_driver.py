@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,10 +12,12 @@ from opentelemetry import context
 
 from hedgerow._base import clock
 from hedgerow._base.clock import LONGEST, NEVER
+from hedgerow._base.errors import ConfigError
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
 from hedgerow._calling.fallback import FallingBack, falls_back
 from hedgerow._calling.sender import BlockingSender, CallbackSender, Failure, Reply
+from hedgerow._policy.patterns import ASYNC_FALLBACK
 from hedgerow._runtime import timers, workers
 
 
@@ -76,7 +79,10 @@ def _deliver(call: Call[BlockingSender]) -> Any:
         if not falls_back(call):
             raise
         with FallingBack(call, error) as fallback:
-            return fallback(error)
+            if inspect.iscoroutine(value := fallback(error)):  # a lambda hid that it is async
+                value.close()
+                raise ConfigError(ASYNC_FALLBACK) from error
+            return value
 
 
 class BackgroundCall:

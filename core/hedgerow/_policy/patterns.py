@@ -13,6 +13,8 @@ Policies = Policy | Mapping[str, Policy] | None
 GRPC_PATTERN = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*/(\*|[A-Za-z_]\w*)", re.ASCII)
 _HTTP = re.compile(r"([A-Z][A-Z-]*|\*) (/(\*|[^/*\s?#{}<>]*))+")
 
+ASYNC_FALLBACK = "Policy.fallback is async, but the call is not; give a plain function"
+
 
 class Match(NamedTuple):
     pattern: str
@@ -39,7 +41,7 @@ def is_async(function: object) -> bool:
 
 def refuse_async_fallback(policy: Policy) -> None:
     if policy.fallback is not None and is_async(policy.fallback):
-        raise ConfigError("Policy.fallback is async, but the call is not; give a plain function")
+        raise ConfigError(ASYNC_FALLBACK)
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

@@ -13,7 +13,7 @@ _ENVOY_TIMEOUT = "x-envoy-expected-rq-timeout-ms"
 _MILLISECONDS = re.compile(r"[0-9]{1,10}")
 
 
-def read_headers(pairs: Iterable[tuple[str | bytes, str | bytes]]) -> dict[str, str]:
+def read_headers(pairs: Iterable[tuple[str | bytes, object]]) -> dict[str, str]:
     """Turn a request's headers or metadata into what `Request` takes: lower-case names, and joined values.
 
     Args:
@@ -23,7 +23,7 @@ def read_headers(pairs: Iterable[tuple[str | bytes, str | bytes]]) -> dict[str, 
     repeated: dict[str, list[str]] = {}
     for raw_name, raw_value in pairs:
         name = (raw_name if isinstance(raw_name, str) else raw_name.decode("latin-1")).lower()
-        value = raw_value if isinstance(raw_value, str) else raw_value.decode("latin-1")
+        value = raw_value.decode("latin-1") if isinstance(raw_value, (bytes, bytearray)) else str(raw_value)
         if name not in headers:
             headers[name] = value
         elif len(values := repeated.setdefault(name, [headers[name]])) < MOST_REPEATS:

@@ -53,7 +53,9 @@ class Telemetry:
 
 
 def result_attributes(protocol: Protocol, status: Status | None, error_type: str | None) -> dict[str, Any]:
-    attributes: dict[str, Any] = {} if status is None else {_STATUS_ATTRIBUTE[protocol]: status}
+    attributes: dict[str, Any] = {}
+    if status is not None and protocol in _STATUS_ATTRIBUTE:  # of any other, `error.type` tells the status
+        attributes[_STATUS_ATTRIBUTE[protocol]] = status
     if error_type is not None:
         attributes["error.type"] = error_type
     return attributes
