@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # The tests mostly wait for real servers, so there are more workers than cores.
-WORKERS ?= 10
+WORKERS ?= 8
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-lowest lint bench traces protos reference

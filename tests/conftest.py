@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import importlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,13 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 import hedgerow.testing
 from tests.support import adapters, free_port
 from tests.support.witness import GrpcWitness, HttpWitness
+
+
+@pytest.fixture(autouse=True, scope="session")
+def early_imports():
+    """Libraries load these at their first call, which would count against that test's deadline."""
+    for module in ("anyio._backends._asyncio", "httpcore", "httpcore2", "uvicorn.protocols.http.auto"):
+        importlib.import_module(module)
 
 
 @pytest.fixture(autouse=True, scope="module")

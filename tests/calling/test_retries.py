@@ -8,7 +8,7 @@ import pytest
 import hedgerow
 from hedgerow import Budget, Policy, Retry
 from hedgerow.testing import virtual_clock
-from tests.support import Stopwatch, adapters
+from tests.support import Stopwatch, adapters, eventually
 from tests.support.adapters import pattern
 from tests.support.witness import DOWN, HANG, OK, Step
 
@@ -151,13 +151,15 @@ async def test_clients_built_for_each_request_share_the_budget(connect, witness)
 
 
 @pytest.mark.parametrize("adapter", adapters.ASYNC)
-@pytest.mark.parametrize("step", [HANG, Step("unavailable", wait=0.5)], ids=["in an attempt", "in a wait"])
+@pytest.mark.parametrize("step", [HANG, Step("unavailable", wait=1)], ids=["in an attempt", "in a wait"])
 async def test_cancelling_leaves_nothing_behind(connect, witness, spans, step):
     witness.script(step)
     client, before = connect(), asyncio.all_tasks()
+    call = asyncio.create_task(client.read())
+    await eventually(lambda: witness.count if step is HANG else spans.attempts)
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(client.read(), 0.3)
-    await asyncio.sleep(0.5)
+        await asyncio.wait_for(call, 0.01)
+    await (eventually(lambda: witness.arrivals[0].cancelled) if step is HANG else asyncio.sleep(1.3))
     assert witness.count == 1 and witness.arrivals[0].cancelled == (step is HANG)
     assert spans.all_ended() and spans.reasons == ["cancelled"]
     assert asyncio.all_tasks() == before
