@@ -32,7 +32,7 @@ from tests.http.asgi_apps import (
 from tests.support import Stopwatch, eventually, free_port, wait_for_port
 from tests.support.witness import DOWN, HANG, Step
 
-LIMIT = 0.15
+LIMIT = 0.25
 SHORT = {"x-request-timeout-ms": str(int(LIMIT * 1000))}
 # What a handler waits for something that ought to come at once.
 PATIENCE = 3

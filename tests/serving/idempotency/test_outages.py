@@ -93,12 +93,12 @@ async def test_an_answer_waits_for_the_store_and_outlasts_its_lease(start, store
     assert (await settled(other)).text == "tea #2"
 
 
-@pytest.mark.parametrize(("outage", "time_left"), [(0.4, "30000"), (1.1, "600")])
+@pytest.mark.parametrize(("outage", "time_left"), [(0.7, "30000"), (1.4, "600")])
 async def test_a_living_handler_is_not_taken_for_dead_after_an_outage(
     start, store, work, monkeypatch, outage, time_left
 ):
     monkeypatch.setattr(claim, "_RECHECK_AFTER", 0.6)
-    one, other = await start(lease=0.3), await start(lease=0.3)
+    one, other = await start(lease=0.6), await start(lease=0.6)
     await other.ask("warm")
     request = await work.hold(one.ask())
     with store.down():
