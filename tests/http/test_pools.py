@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
 import socket
 import ssl
 import time
+import types
 
+import anyio
 import httpx
 import pytest
 import trustme
 
 import hedgerow
 from hedgerow import Breaker, Hedge, Policy
+from hedgerow_http._httpx.internals.http2 import cancelled_only_in_waits
 from tests.support import Stopwatch, adapters, eventually
 from tests.support.adapters import pooled_http_client
 from tests.support.pools import PoolServer, churn, pooled
@@ -40,6 +44,29 @@ async def test_the_whole_pool_serves_after_timeouts_hedges_and_cancellations(ada
     results = await churn(adapter, 4, 0.5, http2)
     assert results["whole pool"] == 4 and results["timed out"]
     assert set(+results) <= {"answered", "timed out", "cancelled", "whole pool"}
+
+
+@pytest.mark.parametrize("kind", ["lock", "semaphore"])
+@pytest.mark.parametrize("guarded", [True, False], ids=["hedgerow", "control"])
+async def test_a_cancelled_waiter_strands_nobody_on_a_connections_lock(kind, guarded):
+    """The control shows which versions of anyio need the workaround."""
+    lock = anyio.Lock() if kind == "lock" else anyio.Semaphore(1)
+    connection = types.SimpleNamespace(part=types.SimpleNamespace(**{f"_anyio_{kind}": lock}))
+
+    async def wait():
+        await (cancelled_only_in_waits(lambda: connection, lock.acquire()) if guarded else lock.acquire())
+
+    await lock.acquire()
+    cancelled = asyncio.create_task(wait())
+    await asyncio.sleep(0)
+    newcomer = asyncio.create_task(lock.acquire())
+    cancelled.cancel()
+    lock.release()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    fixed = tuple(map(int, importlib.metadata.version("anyio").split(".")[:2])) >= (4, 14)
+    assert cancelled.cancelled() and newcomer.done() == (guarded or fixed)
+    newcomer.cancel()
 
 
 async def cancel_after(steps, coroutine):

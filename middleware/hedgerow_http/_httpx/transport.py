@@ -202,7 +202,9 @@ class _AsyncSender(_Sender, AsyncSender):
     async def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.PoolProgress(attempt), None
         transport, request = self.prepare(progress)
-        guard = http2.cancelled_only_in_waits if self._shared.watch(transport)[1] else _as_it_is
+        guard: Callable[[Awaitable[Any]], Awaitable[Any]] = _as_it_is
+        if self._shared.watch(transport)[1]:
+            guard = functools.partial(http2.cancelled_only_in_waits, progress.connection)
 
         async def exchange() -> "Response":
             nonlocal body

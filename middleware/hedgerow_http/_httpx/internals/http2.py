@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from hedgerow_http._client.patching import require, wrap
 from hedgerow_http._client.progress import LONGEST, current_progress, shrunk
+from hedgerow_http._httpx.internals.locks import wake_stranded
 
 _Result = TypeVar("_Result")
 
@@ -44,8 +45,10 @@ def probe(library: Any, versions: str) -> None:
 
 
 @types.coroutine
-def cancelled_only_in_waits(awaitable: Awaitable[_Result]) -> Generator[Any, None, _Result]:
-    """Await, but hold a cancellation back until `awaitable` really waits, or ends."""
+def cancelled_only_in_waits(
+    connection: Callable[[], object], awaitable: Awaitable[_Result]
+) -> Generator[Any, None, _Result]:
+    """Await, but hold a cancellation back until `awaitable` really waits on `connection()`, or ends."""
     steps, spare = awaitable.__await__(), _MOST_STEPS
     thrown: BaseException | None = None
     held: asyncio.CancelledError | None = None
@@ -53,7 +56,7 @@ def cancelled_only_in_waits(awaitable: Awaitable[_Result]) -> Generator[Any, Non
     assert task is not None
     try:
         while True:
-            waiting = steps.send(None) if thrown is None else steps.throw(thrown)
+            waiting = steps.send(None) if thrown is None else _throw(steps, thrown, connection())
             thrown = None
             if held is not None and (waiting is not None or (spare := spare - 1) <= 0):
                 if task.cancelling():  # else it came from a timeout inside, which has since ended
@@ -76,6 +79,13 @@ def cancelled_only_in_waits(awaitable: Awaitable[_Result]) -> Generator[Any, Non
     finally:
         if held is not None and task.cancelling():
             raise held
+
+
+def _throw(steps: Generator[Any, None, object], error: BaseException, connection: object) -> Any:
+    try:
+        return steps.throw(error)
+    finally:
+        wake_stranded(connection)
 
 
 def _time_left() -> float:

@@ -39,6 +39,10 @@ class PoolProgress(Progress):
     url: Any = None
     deadline: SocketDeadline | None = None  # for a blocking attempt
     closed_by_others = False  # a user's transport may return the connection before the deadline lets go
+    entry: "weakref.ref[Any] | None" = None  # in the pool's list; it refers to this
+
+    def connection(self) -> object:
+        return getattr(self.entry and self.entry(), "connection", None)
 
 
 def pools_behind(transport: object, depth: int = 0) -> Iterator[Any]:
@@ -131,7 +135,7 @@ class _Place:
         request.extensions = {**request.extensions, "trace": self._trace if queue.blocking else self._atrace}
         if queue.blocking:
             entry.wait_for_connection = self._wait_for_connection
-        progress.pool, progress.url = queue.pool(), request.url
+        progress.pool, progress.url, progress.entry = queue.pool(), request.url, weakref.ref(entry)
         progress.queued()
 
     def goes_on_elsewhere(self) -> bool:
