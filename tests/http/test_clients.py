@@ -189,8 +189,8 @@ def date(offset):
 @pytest.mark.parametrize(
     ("value", "least", "most"),
     [
-        ("1", 0.99, 1.2),
-        ("0.5", 0.49, 0.6),
+        ("1", 0.75, 1.2),  # real time passes too before the wait begins
+        ("0.5", 0.25, 0.6),
         (3, 0.9, 3.6),
         ("3600", None, None),
         ("9" * 11, None, None),
