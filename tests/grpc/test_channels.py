@@ -128,6 +128,21 @@ async def test_cancelling_or_dropping_a_future_ends_it(connect, witness, spans, 
     assert (witness.count, witness.arrivals[0].cancelled, spans.reasons) == (1, step is HANG, ["cancelled"])
 
 
+@pytest.mark.parametrize("adapter", FUTURES)
+async def test_dropping_ends_a_future_whose_attempt_failed_as_it_was_made(
+    connect, witness, spans, monkeypatch
+):
+    def once_it_has_ended(rpc, callback):
+        rpc.code()
+        callback(rpc)
+
+    monkeypatch.setattr("grpc._channel._MultiThreadedRendezvous.add_done_callback", once_it_has_ended)
+    witness.script(Step("unavailable", wait=2))
+    connect().stub.Read.future(Note())
+    await eventually(lambda: spans.reasons)
+    assert (witness.count, spans.reasons) == (1, ["cancelled"])
+
+
 @pytest.mark.parametrize("adapter", ["grpc-aio", "grpc-aio-interceptors"])
 async def test_an_aio_call_starts_unawaited_and_can_be_cancelled_at_any_point(connect, witness, spans):
     stub = connect().stub

@@ -121,7 +121,8 @@ class UnarySender(BlockingGrpcSender):
             try:
                 value = rpc.result()
             except Exception as error:
-                done(error)
+                # This may run under the caller's frames, which a traceback would keep, with its future.
+                done(error.with_traceback(None) if error is rpc else error)
             else:
                 done(Reply(SUCCESS, value))
 
