@@ -4,12 +4,10 @@ import asyncio
 import types
 from collections.abc import Awaitable, Callable, Generator
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 from hedgerow._base import clock
 from hedgerow._base.errors import DeadlineExceeded
-
-Result = TypeVar("Result")
 
 
 class Alarm:
@@ -49,20 +47,20 @@ class Alarm:
             if self.rang and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
                 raise DeadlineExceeded("the deadline passed") from error
 
-    @types.coroutine
-    def watch(self, awaitable: Awaitable[Result]) -> Generator[Any, None, Result]:
-        """Await it, with the alarm set only once it has to wait. Most chunks of a body are there."""
-        steps = awaitable.__await__()
-        try:
-            waiting = steps.send(None)
-            with self:
-                while True:
-                    try:
-                        yield waiting
-                    except BaseException as error:
-                        waiting = steps.throw(error)
-                    else:
-                        waiting = steps.send(None)
-        except StopIteration as done:
-            result: Result = done.value
-            return result
+
+@types.coroutine
+def within(instant: Callable[[], float], awaitable: Awaitable[Any]) -> Generator[Any, None, Any]:
+    """Await under an `Alarm` that is set only if it has to wait. Most chunks of a body are already there."""
+    steps = awaitable.__await__()
+    try:
+        waiting = steps.send(None)
+        with Alarm(instant):
+            while True:
+                try:
+                    yield waiting
+                except BaseException as error:
+                    waiting = steps.throw(error)
+                else:
+                    waiting = steps.send(None)
+    except StopIteration as done:
+        return done.value

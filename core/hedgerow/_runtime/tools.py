@@ -29,4 +29,4 @@ def in_thread(job: Callable[[], object]) -> None:
 
 def within(time_left: Callable[[], float], awaitable: Awaitable[Any]) -> Awaitable[Any]:
     """Await, but raise `DeadlineExceeded` once `time_left()` gives no more seconds."""
-    return alarm.Alarm(lambda: clock.now() + time_left()).watch(awaitable)
+    return alarm.within(lambda: clock.now() + time_left(), awaitable)
