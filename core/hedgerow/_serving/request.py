@@ -253,8 +253,8 @@ class Request(HandlerTime):
         answers.log_uncaught(self._name, "its caller was no longer waiting", error)
 
     def answer_late(self) -> ErrorAnswer:
-        """The answer to give at the cutoff, while the handler is still running."""
-        return self._in_handlers_place(answers.TOO_LATE, None)
+        """The answer to give at the cutoff, while the handler is still running. A refusal stands."""
+        return self.refusal or self._in_handlers_place(answers.TOO_LATE, None)
 
     def _in_handlers_place(self, reason: answers.Reason, error: BaseException | None) -> ErrorAnswer:
         protocol = self._server.protocol

@@ -23,11 +23,7 @@ async def _guarded(served: Served, step: Behavior, *args: object) -> Any:
         with alarm:
             return await step(*args)
     except Exception as error:
-        answer = (
-            (served.hedgerow.refusal or served.hedgerow.answer_late())
-            if alarm.rang
-            else served.answer_for(error)
-        )
+        answer = served.hedgerow.answer_late() if alarm.rang else served.answer_for(error)
         if answer is None:
             raise
         try:
