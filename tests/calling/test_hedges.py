@@ -115,7 +115,9 @@ async def test_the_delay_is_learned(connect, witness):
 
 
 @replicated
-async def test_first_attempts_are_spread(connect, witness, new_witness):
+async def test_first_attempts_are_spread(connect, witness, new_witness, monkeypatch):
+    # A pause between two calls' starts would make the first one's replica look slow.
+    monkeypatch.setattr("hedgerow._targets.replica.Replica.latency", lambda replica, now: 0.0)
     replicas = [witness, new_witness(), new_witness()]
     for replica in replicas:
         replica.script(then=Step(delay=0.3))

@@ -189,8 +189,8 @@ def date(offset):
 @pytest.mark.parametrize(
     ("value", "least", "most"),
     [
-        ("1", 0.75, 1.2),  # real time passes too before the wait begins
-        ("0.5", 0.25, 0.6),
+        ("1", 0.99, 1.2),
+        ("0.5", 0.49, 0.6),
         (3, 0.9, 3.6),
         ("3600", None, None),
         ("9" * 11, None, None),
@@ -209,7 +209,9 @@ async def test_retry_after(connect, witness, value, least, most):
     if least is None:
         assert (reply.answer, clock.waits) == ("unavailable", [])
     else:
-        assert reply.answer == "ok" and least <= sum(clock.waits) <= most
+        # The real time that passes before the wait begins is part of it.
+        skipped, real = sum(clock.waits), witness.arrivals[1].at - witness.arrivals[0].at
+        assert reply.answer == "ok" and least <= skipped + real and skipped <= most
 
 
 async def test_a_generated_body_is_sent_once(adapter, connect, witness, spans):
