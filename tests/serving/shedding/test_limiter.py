@@ -278,6 +278,14 @@ def test_a_fixed_limit_is_exact_and_holds_repeats_to_half_after_a_refusal():
     assert limiter.admit(2, "/", repeat=True)
 
 
+def test_a_server_counts_as_refusing_for_a_moment_after_a_refusal():
+    limiter = Limiter(Shedding(max_concurrent=1))
+    permit = limiter.admit(0, "/", repeat=False)
+    assert permit and not limiter.refusing(0)
+    assert limiter.admit(1, "/", repeat=False) is None
+    assert limiter.refusing(1.5) and not limiter.refusing(5)
+
+
 def test_a_pool_that_dropped_its_whole_queue_is_tried_again():
     limiter = Limiter(Shedding())
 

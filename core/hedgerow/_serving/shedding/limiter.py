@@ -16,6 +16,8 @@ from hedgerow._serving.shedding.waiting import WaitLimit
 
 # From `hold` to `admit`, which a request calls in one task.
 _held: contextvars.ContextVar[Held | None] = contextvars.ContextVar("hedgerow.held", default=None)
+# A server counts as refusing for this many seconds after each refusal.
+_REFUSING = 2.0
 
 
 class Permit:
@@ -33,6 +35,8 @@ class Permit:
             runs = self._limiter.fixed is not None or self._may_run(now, deadline)
             if self.number:
                 self._limiter.waiting.leave(self.number, now, runs=runs)
+            if not runs:
+                self._limiter.refused_at = now
         return runs
 
     def _may_run(self, now: float, deadline: float) -> bool:
@@ -93,6 +97,11 @@ class Limiter:
         self.places: set[int] = set()
         self.paths, self.waiting, self.latest_allowed = Paths(), WaitLimit(), DEFAULT_ALLOWED
         self._refusals, self._loops = Refusals(), threading.local()
+        self.refused_at = -NEVER
+
+    def refusing(self, now: float) -> bool:
+        """Whether a request was refused just now, so that work for a caller who has left is worth ending."""
+        return now - self.refused_at < _REFUSING
 
     def hold(self, *, deadline: float = NEVER) -> asyncio.Future[None] | None:
         """On an event loop this comes before `admit`. A future says when the request may go on to it."""
@@ -119,6 +128,7 @@ class Limiter:
             else:
                 fits = not pooled or self._may_queue(now, route, allowed_time(seen, deadline), repeat)
             if not fits:
+                self.refused_at = now
                 return None
             permit = Permit(self, route, repeat, seen, came)
             permit.stated, permit.number = deadline, self.waiting.join(now) if pooled else 0
