@@ -15,18 +15,32 @@ from hedgerow._calling.route import resolve_safety
 from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.files import load
 from hedgerow._policy.patterns import Match
+from hedgerow._policy.settings import Policy
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
-    files = []
-    for name in options.files:
-        try:
-            files.append((name, load(name)))
-        except ConfigError as error:
-            print(f"hedgerow: {error}", file=sys.stderr)
-        except OSError as error:
-            print(f"hedgerow: {name}: {error.strerror}", file=sys.stderr)
+    parser = argparse.ArgumentParser(prog="hedgerow")
+    commands = parser.add_subparsers(dest="subcommand", required=True)
+    # Each adds its parser, whose default for `handle` takes the options and gives the exit status.
+    for add_command in (_add_check,):
+        add_command(commands)
+    options = parser.parse_args(argv)
+    return int(options.handle(options))
+
+
+def _load(name: str) -> dict[str, Policy] | None:
+    """None if the file cannot be used, after saying why."""
+    try:
+        return load(name)
+    except ConfigError as error:
+        print(f"hedgerow: {error}", file=sys.stderr)
+    except OSError as error:
+        print(f"hedgerow: {name}: {error.strerror}", file=sys.stderr)
+    return None
+
+
+def _check(options: argparse.Namespace) -> int:
+    files = [(name, policies) for name in options.files if (policies := _load(name)) is not None]
     if len(files) < len(options.files):
         return 2
 
@@ -44,9 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1 if problems else 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="hedgerow")
-    check = parser.add_subparsers(dest="command", required=True).add_parser(
+def _add_check(commands: Any) -> None:
+    check = commands.add_parser(
         "check",
         help="show what each pattern does, and whether its worst case fits",
         description="Show what each pattern does, whether its worst case fits its time, "
@@ -58,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument("--deadline", type=_seconds, metavar="SECONDS", help="the time that callers give")
     check.add_argument("--json", action="store_true", help="print JSON, with times in seconds")
-    return parser
+    check.set_defaults(handle=_check)
 
 
 def _seconds(text: str) -> float:
