@@ -9,7 +9,7 @@ groups:
         expr: |
           sum by (job, hedgerow_target) (rate(hedgerow_give_ups_total{
             hedgerow_call_stop_reason!="cancelled",
-            error_type!~"DEADLINE_EXCEEDED|504|.*(Deadline|Timeout).*|RESOURCE_EXHAUSTED|429"
+            error_type!~"DEADLINE_EXCEEDED|504|.*(Deadline|Timeout).*|RESOURCE_EXHAUSTED|429|rate_limited"
           }[5m]))
           / sum by (job, hedgerow_target) (rate(hedgerow_call_duration_seconds_count[5m]))
           > 0.05
@@ -37,7 +37,7 @@ groups:
         # By attempts, since calls that wait their turn and then succeed are slowed too.
         expr: |
           sum by (job, hedgerow_target) (
-            rate(hedgerow_attempt_duration_seconds_count{error_type=~"RESOURCE_EXHAUSTED|429"}[5m])
+            rate(hedgerow_attempt_duration_seconds_count{error_type=~"RESOURCE_EXHAUSTED|429|rate_limited"}[5m])
           )
           / sum by (job, hedgerow_target) (rate(hedgerow_attempt_duration_seconds_count[5m]))
           > 0.05

@@ -107,6 +107,8 @@ def _rows(verdict: Verdict) -> Iterator[tuple[str, str]]:
     yield "breaker", wording.breaker(policy)
     if policy.rate_limit is not None:
         yield "rate limit", wording.rate_limit(policy.rate_limit)
+    if policy.baggage is not None:
+        yield "baggage", "sent to any host" if policy.baggage else "never sent"
     if isinstance(policy, A6Policy) and policy.wait_for_ready is not None:
         yield "wait for ready", "yes" if policy.wait_for_ready else "no"
     yield (

@@ -1,6 +1,8 @@
 """What an HTTP method says about a request."""
 
 import os
+import re
+import urllib.parse
 
 from hedgerow.adapter import Safety
 
@@ -13,6 +15,10 @@ _KNOWN = frozenset(
     map(str.strip, os.environ.get("OTEL_INSTRUMENTATION_HTTP_KNOWN_METHODS", "").split(","))
 ) - {""} or frozenset({*DECLARED_SAFETY, "POST", "PATCH", "CONNECT"})
 
+_LONG_SEGMENT = re.compile(r"[^/]{20,}")
+_LETTERS_AND_DIGITS = re.compile(r"(?=.*[a-zA-Z])(?=.*[0-9]).{20}", re.DOTALL)
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+
 
 def span_name(method: str, route: str | None = None) -> str:
     name = method if method in _KNOWN else "HTTP"
@@ -23,6 +29,16 @@ def method_attributes(method: str) -> dict[str, object]:
     if method in _KNOWN:
         return {"http.request.method": method}
     return {"http.request.method": "_OTHER", "http.request.method_original": method}
+
+
+def redacted_path(path: str) -> str:
+    """A path without the segments that look like tokens, as a webhook's or a reset link's do."""
+    return _LONG_SEGMENT.sub(_unless_token, path)
+
+
+def _unless_token(segment: re.Match[str]) -> str:
+    text = urllib.parse.unquote(segment[0])
+    return "REDACTED" if _LETTERS_AND_DIGITS.match(text) and not _UUID.fullmatch(text) else segment[0]
 
 
 def redacted(query: str) -> str:

@@ -10,7 +10,7 @@ from opentelemetry.util.types import AttributeValue
 
 from hedgerow import ConfigError
 from hedgerow.adapter import Server, current_request
-from hedgerow_http._methods import method_attributes, redacted
+from hedgerow_http._methods import method_attributes, redacted, redacted_path
 
 HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
 
@@ -80,7 +80,7 @@ def hear_framework_errors() -> None:
 
 
 def describe(method: str, scheme: str, path: str, query: str) -> dict[str, AttributeValue]:
-    attributes = {**method_attributes(method), "url.path": path, "url.scheme": scheme}
+    attributes = {**method_attributes(method), "url.path": redacted_path(path), "url.scheme": scheme}
     if query:
         attributes["url.query"] = redacted(query)
     return attributes  # type: ignore[return-value]

@@ -42,7 +42,10 @@ def blend(theirs: type[Exception], ours: type[Exception] | None) -> Any:
 @functools.cache
 def _blended(theirs: type[Exception], ours: type[Exception]) -> Any:
     members = {
-        "__module__": "hedgerow",
+        # Celery's result backend, for one, stores these two names, and looks the class up again by them.
+        "__module__": theirs.__module__,
+        "__qualname__": theirs.__qualname__,
+        "_hedgerow_kind": ours,
         "__reduce__": lambda error: (_rebuild, (theirs, ours, error.args), vars(error)),
     }
     return type(ours.__name__, (theirs, ours), members)

@@ -94,6 +94,9 @@ def _limits(route: Route, description: Description, scope: Scope) -> Iterator[tu
         yield "rate limit", wording.rate_limit(policy.rate_limit)
     if policy.fallback is not None:
         yield "fallback", "yes" if route.fallback else "none, since it does not cover this call"
+    if description.operation.protocol != "function":
+        why = "the policy" if policy.baggage is not None else "default, which sends it only to inside hosts"
+        yield "baggage", f"{'sent' if route.baggage else 'held back'}, by {why}"
 
 
 def _learned(seconds: float | None) -> str:

@@ -89,9 +89,8 @@ class CallMetrics:
 
 def _server(call: "AnyCall") -> dict[str, Any]:
     """A whole call is charged to no one of several replicas: the last one tried is often healthy."""
-    addresses = call.route.discovery.addresses
-    if len(addresses) == 1:
-        return call.sender.describe(addresses[0], 1)
+    if (name := call.route.discovery.known_as) is not None:
+        return call.sender.describe(name, 1)
     return {
         "rpc.system.name": "grpc",
         "rpc.method": call.route.name,

@@ -11,6 +11,7 @@ from hedgerow._runtime.scope import Effect
 from hedgerow._targets.discovery import Replicas
 from hedgerow._targets.replica import Replica
 from hedgerow._targets.target import target_named
+from hedgerow._telemetry.propagation import is_inside
 from hedgerow._telemetry.providers import Protocol
 
 # `Retry(attempts=None)` still ends, whatever its deadline and its backoff.
@@ -60,6 +61,15 @@ def resolve_safety(match: Match, declared: Safety) -> Safety:
     return declared
 
 
+def _stays_inside(operation: Operation) -> bool:
+    """Where no address is known, as in a gRPC interceptor, the host counts as an outside one."""
+    replicas = operation.replicas
+    if replicas is None:
+        return operation.protocol == "http" and is_inside(operation.target)
+    one_channel = operation.protocol == "grpc" and replicas.fixed and len(replicas.addresses) == 1
+    return not one_channel or is_inside(replicas.addresses[0])
+
+
 class Route:
     """Shared between calls. `overridden` names the settings that an `override` block gave."""
 
@@ -68,7 +78,7 @@ class Route:
         *("non_fatal", "exact_pushback", "patient", "wait_for_ready", "attempts", "fallback", "timeout"),
         *("attempt_timeout", "first_response", "has_default_timeout", "fair_time", "budget", "hedge_latency"),
         *("tail_latency", "latencies", "discovery", "sole_replica", "_replicas", "safety", "safety_stated"),
-        *("declared_repeatable", "idempotent_by_method", "effect", "safety_fix"),
+        *("declared_repeatable", "idempotent_by_method", "effect", "safety_fix", "baggage"),
     )
 
     def __init__(
@@ -84,6 +94,7 @@ class Route:
         if operation.protocol == "http" and not match.catch_all:
             self.name += f" {match.pattern.partition(' ')[2]}"
         self._work_out_safety(match, overridden)
+        self.baggage = _stays_inside(operation) if policy.baggage is None else policy.baggage
 
         stream = operation.request_streaming or operation.response_streaming
         self.retry = retry = policy.retry

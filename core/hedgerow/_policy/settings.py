@@ -9,7 +9,14 @@ from typing import Any, Literal
 
 from hedgerow._base.errors import ConfigError
 from hedgerow._base.outcome import GRPC_CODES, Status
-from hedgerow._base.validation import check_choice, check_count, check_kind, check_limit, check_number
+from hedgerow._base.validation import (
+    check_choice,
+    check_count,
+    check_flag,
+    check_kind,
+    check_limit,
+    check_number,
+)
 
 Safety = Literal["read", "idempotent", "keyed", "write"]
 Jitter = Literal["full", "equal", "grpc"]
@@ -191,6 +198,7 @@ class Policy:
         fallback: A function of the error that gives the result when the dependency failed.
         safety: Whether the call may be repeated, in place of what its method declares.
         rate_limit: Declares that the dependency has a rate limiter.
+        baggage: Whether to send OpenTelemetry baggage. None sends it only to inside hosts and replicas.
     """
 
     timeout: float | None = None
@@ -202,6 +210,7 @@ class Policy:
     fallback: Callable[[Exception], Any] | None = None
     safety: Safety | None = None
     rate_limit: RateLimit | None = None
+    baggage: bool | None = None
 
     def __post_init__(self) -> None:
         if self.timeout != math.inf:
@@ -217,3 +226,5 @@ class Policy:
             raise ConfigError(f"Policy.fallback must be a function of the error, not {self.fallback!r}")
         if self.safety is not None:
             check_choice("Policy.safety", self.safety, Safety)
+        if self.baggage is not None:
+            check_flag("Policy.baggage", self.baggage)

@@ -40,8 +40,11 @@ class Replicas:
         self.addresses: tuple[str, ...] = ()
         self.fixed = not callable(source)
         self._resolver: Resolver | None = None
+        # The one address that stands for them all, if there is one.
+        self.known_as = f"{source.name}:{source.port}" if isinstance(source, Dns) else None
         if not callable(source):
             self.addresses = self._checked(source)
+            self.known_as = None if self.addresses[1:] else self.addresses[0]
             return
         if inspect.iscoroutinefunction(source):
             raise ConfigError("replicas must be a list or a plain function, since it is asked on a thread")

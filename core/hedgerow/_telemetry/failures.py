@@ -35,7 +35,7 @@ def failure_name(protocol: Protocol, outcome: Outcome | None, error: BaseExcepti
         if protocol == "http" and (name := _from_causes(error)) and (never_left or name == "tls_failed"):
             return name
     if outcome.status is not None and (outcome.result == "status" or error is None):
-        return str(outcome.status)
+        return "rate_limited" if outcome.status == 403 and outcome.rate_limited else str(outcome.status)
     return None if error is None else type_name(error)
 
 

@@ -123,6 +123,15 @@ def rate_limited_write(call: Subject) -> None:
     )
 
 
+def held_back_baggage(call: Subject) -> None:
+    _warn_once(
+        call,
+        f"baggage is not sent to {call.target}, which is not known to be an inside host. "
+        "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning.",
+        f"baggage {call.target}",
+    )
+
+
 def _warn_once(call: Subject, message: str, key: str) -> None:
     if key not in _warned.names and len(_warned.names) < _Warned.LIMIT:
         _warned.names.add(key)

@@ -1,49 +1,64 @@
-"""The trace context that an attempt sends."""
+"""The trace context and baggage that an attempt sends. Callers choose their values, so all is checked."""
 
-import functools
-from typing import Any, cast
+import contextlib
+import ipaddress
+import re
+from collections.abc import Iterable
 
 from opentelemetry import baggage, context, propagate
 from opentelemetry.context import Context
-from opentelemetry.propagators.textmap import Setter, TextMapPropagator
-from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, TraceFlags, set_span_in_context
+
+# Hedgerow adds at most 4 KiB of headers, of which the deadline, count and key get 512 bytes.
+_ROOM = 4096 - 512
+# Servers limit the number of headers too, so each one is charged this much more than its length.
+_HEADER_COST = 64
+# The headers that are lists, whose entries can be left out one by one, and the longest that each may be.
+_LISTS = {"tracestate": 512, "baggage": _ROOM}
+# What both HTTP and gRPC's text metadata can carry.
+_NAME = re.compile(r"[a-z0-9_.-]+(?<!-bin)")
+_VALUE = re.compile(r"[ -~]+")
+
+_HOST_AND_PORT = re.compile(r"(\[.+]|[^:]+)(:[0-9]+)?")
+_INSIDE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
 
 
-class _LowerCase(Setter[dict[str, str]]):
-    """gRPC refuses a name with capitals, as X-Ray's has."""
-
-    def set(self, carrier: dict[str, str], key: str, value: str) -> None:
-        carrier[key.lower()] = value
-
-
-_LOWER_CASE: Any = _LowerCase()
-
-
-def _traceparent(span: SpanContext) -> str:
-    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
-
-
-@functools.lru_cache(1)
-def _sends_only_traceparent(propagator: TextMapPropagator) -> bool:
-    """Whether it does, as the default one does, when there is nothing to send but a span."""
-    for flags in (TraceFlags.DEFAULT, TraceFlags.SAMPLED):
-        span, headers = SpanContext(1, 2, False, TraceFlags(flags)), dict[str, str]()
-        propagator.inject(headers, set_span_in_context(NonRecordingSpan(span), Context()), _LOWER_CASE)
-        if headers != {"traceparent": _traceparent(span)}:
-            return False
-    return propagator.fields <= {"traceparent", "tracestate", "baggage"}
+def is_inside(address: str) -> bool:
+    """Whether an origin, or a gRPC target such as "host:443", is on the application's own network."""
+    if address.startswith(("unix:", "unix-abstract:")):
+        return True
+    if not (parts := _HOST_AND_PORT.fullmatch(address.rpartition("/")[2].lower())):
+        return False
+    host = parts[1].strip("[]")
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return "." not in host or host.removesuffix(".").endswith(_INSIDE_SUFFIXES)
 
 
-def inject_trace(headers: dict[str, str], traced: Context | None) -> None:
-    """`traced` holds the attempt's span. Without an SDK there is none, and nobody asked for baggage."""
-    if traced is not None:
-        propagator = propagate.get_global_textmap()
-        # Going through the default propagator for this one header costs a tenth of a traced call.
-        if len(traced) == 1 and _sends_only_traceparent(propagator):
-            (span,) = traced.values()
-            if (ids := cast(Span, span).get_span_context()).is_valid and not ids.trace_state:
-                headers["traceparent"] = _traceparent(ids)
-                return
-        propagator.inject(headers, traced, _LOWER_CASE)
-    elif current := context.get_current():
-        propagate.get_global_textmap().inject(headers, baggage.clear(current), _LOWER_CASE)
+def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: bool = True) -> None:
+    """`traced` holds the attempt's span. Without an SDK there is none."""
+    if not (current := traced or context.get_current()):
+        return
+    if not with_baggage and baggage.get_all(current):
+        current = baggage.clear(current)
+    offered: dict[str, str] = {}
+    with contextlib.suppress(ValueError):  # such as text that cannot be encoded
+        propagate.inject(offered, current)
+    room = _ROOM
+    # The shortest first, so that baggage cannot crowd out the trace.
+    for name in sorted(offered, key=lambda name: len(name) + len(offered[name])):
+        value, name = offered[name].strip(), name.lower()  # gRPC refuses capitals, as X-Ray's name has
+        longest = room - _HEADER_COST - len(name)
+        if name in _LISTS:
+            value = _fitted(value.split(","), min(longest, _LISTS[name]))
+        if len(value) <= longest and _NAME.fullmatch(name) and _VALUE.fullmatch(value):
+            headers[name] = value
+            room = longest - len(value)
+
+
+def _fitted(entries: Iterable[str], longest: int) -> str:
+    kept = ""
+    for entry in entries:
+        if len(longer := f"{kept},{entry}" if kept else entry) <= longest:
+            kept = longer
+    return kept

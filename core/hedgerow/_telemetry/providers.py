@@ -63,7 +63,7 @@ def result_attributes(protocol: Protocol, status: Status | None, error_type: str
 
 def type_name(error: BaseException) -> str:
     """All that telemetry says of an exception, whose message may hold a URL or a body."""
-    kind = type(error)
+    kind = vars(type(error)).get("_hedgerow_kind", type(error))  # see `blend`
     return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
 
 

@@ -46,7 +46,7 @@ def _operation(
     levels = declared_levels(service)
     return Operation(
         name,
-        target or service,
+        target or service or name,
         "grpc",
         declared=levels.get(method),
         replicas=replicas,

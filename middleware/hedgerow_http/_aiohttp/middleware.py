@@ -15,8 +15,9 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from hedgerow import CircuitOpen, DeadlineExceeded
-from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, Reply, blend, mark, now, wire
+from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, Reply, blend, mark, now
 from hedgerow_http._aiohttp import internals
+from hedgerow_http._client import vendors
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange
 from hedgerow_http._client.origins import Endpoint, Origin
@@ -78,12 +79,15 @@ class _Sender(HttpSender, AsyncSender):
         total = None
         if limits.total and limits is not DEFAULT_TIMEOUT:
             total = limits.total - (now() - self.exchange.started) - _LEAD
-        return self.new_call(self._body, limits.sock_read or limits.total, total=total)
+        call = self.new_call(self._body, limits.sock_read or limits.total, total=total)
+        self._may_repeat = call.may_repeat and self._body != "once"
+        self._is_write = call.route.safety == "write"
+        return call
 
     def _prepare(self, progress: _Progress) -> ClientRequest:
         progress.request = request = copy.copy(self._request)
         request.headers = headers = request.headers.copy()
-        for name in wire.OF_ONE_ATTEMPT:
+        for name in self.stale_headers:
             headers.popall(name, None)
         headers.update(self.begin(progress))
         request.update_expect_continue()
@@ -92,7 +96,7 @@ class _Sender(HttpSender, AsyncSender):
             request.url = request.url.with_host(replica.host).with_port(replica.port)
             if self.client.keeps_name:
                 request.server_hostname = request.server_hostname or origin.host if request.is_ssl() else None
-            elif headers.get("host") == origin.netloc:
+            elif headers.get("host") == origin.netloc and not self.signed:
                 headers["Host"] = replica.netloc
         return request
 
@@ -127,7 +131,8 @@ class _Sender(HttpSender, AsyncSender):
         content = response.content
         if content.is_eof() or response.status == 101:
             return False
-        if failed or (response.content_length or math.inf) <= content.get_read_buffer_limits()[0]:
+        short = (response.content_length or math.inf) <= content.get_read_buffer_limits()[0]
+        if (failed or short) and self._could_be_retried(response):
             try:
                 async with asyncio.timeout(READ_AHEAD_SECONDS) as limit:
                     await internals.fill_buffer(content)
@@ -135,6 +140,13 @@ class _Sender(HttpSender, AsyncSender):
                 if not limit.expired():
                     raise
         return not content.is_eof() and response.connection is not None
+
+    def _could_be_retried(self, response: ClientResponse) -> bool:
+        """Otherwise reading ahead gains nothing, and a broken body would hide the status from the caller."""
+        if self._is_write and self._may_repeat:
+            refusal = vendors.failed_outcome(self.endpoint, response.status, response.headers)
+            return response.status >= 400 and (refusal.unprocessed or refusal.rate_limited)
+        return self._may_repeat
 
     async def discard(self, answer: ClientResponse) -> None:
         self.streamed.pop(answer, None)

@@ -24,6 +24,7 @@ class Exchange:
     redirected = False
     ended = False
     limit = math.inf  # the instant at which the policy's timeout ends
+    auth: object = None  # what signs the caller's own request, in httpx
     _moved_to: Endpoint | None = None
 
     def __init__(

@@ -2,7 +2,7 @@
 
 import contextvars
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from hedgerow.adapter import Attempt, now, wire
@@ -32,6 +32,7 @@ class Progress:
     # Another attempt of its call has succeeded, and so frees a connection just before this one is cancelled.
     # If it gets that one, it waits `GIVE_WAY_SECONDS` for the cancellation before it sends.
     overtaken = False
+    signed_headers: Collection[str] = ()  # the request's own, if it is signed
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
@@ -43,6 +44,13 @@ class Progress:
 
     def time_left(self) -> float:
         return 0.0 if self.failed or self.attempt.abandoned else self.attempt.time_left()
+
+    def headers(self) -> dict[str, str]:
+        """Hedgerow's, less any that would replace one of a signed request's."""
+        ours = self.attempt.headers()
+        if self.signed_headers:
+            return {name: value for name, value in ours.items() if name not in self.signed_headers}
+        return ours
 
     def queued(self) -> None:
         """It asks the pool for a connection."""
@@ -67,7 +75,7 @@ class Progress:
         # A transport that signs the request lists the headers that its signature covers.
         if now() - self._started < _NOTICEABLE or any(wire.TIMEOUT in str(each) for each in header_values):
             return {}
-        return {name: value for name, value in self.attempt.headers().items() if name in wire.OF_ONE_ATTEMPT}
+        return {name: value for name, value in self.headers().items() if name in wire.OF_ONE_ATTEMPT}
 
     def fail(self, error: BaseException) -> bool:
         """Say whether its pool's idle connections are likely to be as dead as the one that it was given."""

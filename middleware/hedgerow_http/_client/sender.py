@@ -31,7 +31,8 @@ from hedgerow_http._client.client import HttpClient
 from hedgerow_http._client.exchange import Exchange, current_exchange
 from hedgerow_http._client.origins import KEPT_ORIGINS, Endpoint, Origin
 from hedgerow_http._client.progress import Progress
-from hedgerow_http._methods import method_attributes, redacted
+from hedgerow_http._client.signing import is_signed
+from hedgerow_http._methods import method_attributes, redacted, redacted_path
 
 # How much of a failed response's body is read ahead, so that it holds no connection while its call waits.
 READ_AHEAD_BYTES = 64 * 1024
@@ -55,6 +56,9 @@ class HttpSender(Sender):
         self.endpoint = endpoint
         self._query = query
         self._headers = headers
+        self.signed = is_signed(headers)
+        # A handler may have forwarded these from its own request. A signature may cover them, though.
+        self.stale_headers = frozenset[str]() if self.signed else wire.OF_ONE_ATTEMPT
         exchange = current_exchange.get()
         if exchange is None or exchange.client is not client or exchange.ended:
             exchange = Exchange(client, endpoint)
@@ -108,11 +112,13 @@ class HttpSender(Sender):
         return Call(self.client.core, description, self)
 
     def begin(self, progress: Progress) -> dict[str, str]:
-        """Give the attempt's headers. They replace the request's, as do all of `wire.OF_ONE_ATTEMPT`."""
+        """Give the attempt's headers. They replace the request's, and `stale_headers` are to go."""
+        if self.signed:
+            progress.signed_headers = self._headers
         self._running[progress.attempt.number] = progress
         self._has_deadline = progress.attempt.time_left() < math.inf
         self.exchange.sends += 1
-        return progress.attempt.headers()
+        return progress.headers()
 
     def replica_of(self, replica: str | None) -> Origin:
         origin = self.endpoint.origin
@@ -204,7 +210,7 @@ class HttpSender(Sender):
 
     def describe(self, replica: str | None, number: int) -> dict[str, Any]:
         attributes = _attributes(self.endpoint.method, self.replica_of(replica)).copy()
-        path = self.endpoint.path
+        path = redacted_path(self.endpoint.path)
         attributes["url.full"] += f"{path}?{redacted(self._query)}" if self._query else path
         if resends := self._earlier_sends + number - 1:
             attributes["http.request.resend_count"] = resends

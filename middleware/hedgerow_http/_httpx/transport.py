@@ -9,13 +9,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded, Policy
-from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend, wire
+from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange
 from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import mixed, wrap
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond, respond_async
+from hedgerow_http._client.signing import sign, sign_async
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._httpx.bodies import AsyncBody, BlockingBody, Body
@@ -94,19 +95,30 @@ class _Sender(HttpSender):
             limit = shrunk(None, policy.attempt_timeout + (self._limits["read"] or 0))
         self._limits = {**self._limits, "read": limit, "write": limit, "pool": limit}
 
-    def prepare(self, progress: pool.PoolProgress) -> tuple[Any, "Request"]:
-        """Give the transport, and the attempt's own copy of the request."""
-        original, ours = self._request, self.begin(progress)
+    def copy(self, attempt: Attempt) -> "Request":
+        original = self._request
         # `copy.copy` would drop the stream.
         request = object.__new__(type(original))
         vars(request).update(vars(original))
-        if progress.attempt.number > 1 and self._rewind is not None:
+        if attempt.number > 1 and self._rewind is not None:
             self._rewind()
             request.stream = internals.reopened(original.stream)
         request.headers = original.headers.copy()
-        for name in wire.OF_ONE_ATTEMPT.intersection(self.request_headers()):
+        return request
+
+    def signer(self, attempt: Attempt) -> object:
+        """The auth that is to sign a repeat afresh. It signed only the first request of its flow."""
+        first = self.signed and self._earlier_sends == 0 and self._own
+        return self.exchange.auth if first and attempt.number > 1 else None
+
+    def prepare(self, progress: pool.PoolProgress, signed: "Request | None") -> tuple[Any, "Request"]:
+        """Give the transport, and the attempt's own copy of the request."""
+        original, request = self._request, self.copy(progress.attempt)
+        if signed is not None and signed.url == original.url:  # a flow may begin by fetching a token
+            request.headers = signed.headers
+        for name in self.stale_headers.intersection(self.request_headers()):
             del request.headers[name]
-        for name, value in ours.items():
+        for name, value in self.begin(progress).items():
             request.headers[name] = value
         request.extensions = {**original.extensions, "timeout": self._limits}
         origin, replica = self.endpoint.origin, self.replica_of(progress.attempt.replica)
@@ -115,7 +127,7 @@ class _Sender(HttpSender):
             if self.client.keeps_name:
                 request.extensions.setdefault("sni_hostname", origin.host)
                 return self._choose(original.url), request
-            if request.headers.get("host") == origin.netloc:
+            if request.headers.get("host") == origin.netloc and not self.signed:
                 request.headers["host"] = replica.netloc
         return self._choose(request.url), request
 
@@ -164,7 +176,8 @@ class _Sender(HttpSender):
 class _BlockingSender(_Sender, BlockingSender):
     def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.PoolProgress(attempt), None
-        transport, request = self.prepare(progress)
+        signed = sign(auth, self.copy(attempt)) if (auth := self.signer(attempt)) else None
+        transport, request = self.prepare(progress, signed)
         if self._shared.watch(transport)[0]:
             progress.deadline = SocketDeadline(attempt.time_left)
             attempt.on_cancel(progress.deadline.expire)
@@ -201,7 +214,8 @@ class _AsyncSender(_Sender, AsyncSender):
 
     async def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.PoolProgress(attempt), None
-        transport, request = self.prepare(progress)
+        signed = await sign_async(auth, self.copy(attempt)) if (auth := self.signer(attempt)) else None
+        transport, request = self.prepare(progress, signed)
         guard: Callable[[Awaitable[Any]], Awaitable[Any]] = _as_it_is
         if self._shared.watch(transport)[1]:
             guard = functools.partial(http2.cancelled_only_in_waits, progress.connection)
@@ -270,7 +284,11 @@ def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Set
     )
 
     def exchange(request: "Request", options: dict[str, object]) -> Exchange:
-        return Exchange(ours, _endpoint(request)[0], request, streamed=bool(options.get("stream")))
+        made = Exchange(ours, _endpoint(request)[0], request, streamed=bool(options.get("stream")))
+        auth = options.get("auth", library.USE_CLIENT_DEFAULT)
+        if not isinstance(auth, tuple):  # a user and password
+            made.auth = client.auth if auth is library.USE_CLIENT_DEFAULT else auth
+        return made
 
     def send_blocking(
         _: object, send: Callable[..., object], request: "Request", *args: object, **options: object

@@ -4,6 +4,7 @@ urllib3 does not say when a request waits for its pool, or which socket it got. 
 read and each address, so a peer that trickles, or a name with several dead addresses, outlasts any.
 """
 
+import contextlib
 import io
 import socket
 import time
@@ -28,7 +29,7 @@ class PoolProgress(Progress):
 
     def fail(self, error: BaseException) -> bool:
         if (stale := super().fail(error)) and (idle := self.pool.pool) is not None:
-            with idle.mutex:
+            with getattr(idle, "mutex", contextlib.nullcontext()):  # gevent's queue needs no lock
                 for connection in filter(None, idle.queue):
                     connection.close()
         return stale

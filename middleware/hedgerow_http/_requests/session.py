@@ -12,13 +12,14 @@ from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import DEFAULT_TIMEOUT, Attempt, BlockingSender, Call, Reply, blend, mark, marked, wire
+from hedgerow.adapter import DEFAULT_TIMEOUT, Attempt, BlockingSender, Call, Reply, blend, mark, marked
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange
 from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import mixed
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond
+from hedgerow_http._client.signing import is_signed
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._requests import internals
@@ -84,18 +85,29 @@ class _Sender(HttpSender, BlockingSender):
         if progress.attempt.number > 1 and self._rewind is not None:
             self._rewind()
         request = self._request.copy()
-        for name in wire.OF_ONE_ATTEMPT:
+        if progress.attempt.number > 1 and self.signed:
+            self._sign_afresh(request)
+        for name in self.stale_headers:
             request.headers.pop(name, None)
         request.headers.update(self.begin(progress))
         origin, replica = self.endpoint.origin, self.replica_of(progress.attempt.replica)
         if replica != origin:
             request.url = self._url._replace(netloc=replica.netloc).geturl()
-            if self.client.keeps_name:
+            if self.client.keeps_name or self.signed:
                 request.headers.setdefault("Host", origin.netloc)
+            if self.client.keeps_name:
                 progress.server_name = origin.host
         adapter = self._adapter._choose(str((self._request if progress.server_name else request).url))
         _refuse_own_retries(adapter)
         return adapter, request
+
+    def _sign_afresh(self, request: PreparedRequest) -> None:
+        # The copy that requests makes for a redirect or a challenge has no auth, and is not signed by it.
+        if callable(auth := vars(self._request).get("_hedgerow_auth")):
+            draft = request.copy()
+            draft.hooks = requests.hooks.default_hooks()  # a copy shares them, and auth may add its own again
+            if (signed := auth(draft)).url == request.url:
+                request.headers = signed.headers
 
     def send(self, attempt: Attempt) -> Reply:
         progress, response, streaming = internals.PoolProgress(attempt), None, False
@@ -228,7 +240,10 @@ class _Session(requests.Session):
 
     def prepare_request(self, request: requests.Request) -> PreparedRequest:
         with Exchange(self._hedgerow, None):  # `auth` runs here, and may fetch a token
-            return super().prepare_request(request)
+            prepared = super().prepare_request(request)
+        if is_signed(prepared.headers):
+            vars(prepared)["_hedgerow_auth"] = request.auth or self.auth
+        return prepared
 
     def send(self, request: PreparedRequest, **kwargs: Any) -> Response:
         send: Callable[..., Response] = vars(self).get("_hedgerow_own_send") or super().send

@@ -28,25 +28,25 @@ _MESSAGE_LIMITS = ("maxRequestMessageBytes", "maxResponseMessageBytes")
 class _Object:
     """A JSON object that knows its place in the file. A null member is a missing one."""
 
-    def __init__(self, members: object, place: str, unknown: list[str], *known: str) -> None:
+    def __init__(self, members: object, place: str, ignored: list[str], *known: str) -> None:
         if not isinstance(members, dict):
             raise expected(place or "a service config", "an object", members)
         self.place = place
         self.get = members.get
-        self._unknown = unknown
+        self._ignored = ignored
         if strange := [name for name in members if name not in known]:
-            unknown.append(f"{self.key(strange[0])!r}; {suggestion(strange[0], known)}")
+            ignored.append(f"the unknown field {self.key(strange[0])!r}; {suggestion(strange[0], known)}")
 
     def key(self, name: str) -> str:
         return f"{self.place}.{name}" if self.place else name
 
     def child(self, name: str, *known: str) -> "_Object | None":
         members = self.get(name)
-        return None if members is None else _Object(members, self.key(name), self._unknown, *known)
+        return None if members is None else _Object(members, self.key(name), self._ignored, *known)
 
     def children(self, name: str, *known: str) -> Iterator["_Object"]:
         for index, members in enumerate(self.optional(name, list, "an array") or ()):
-            yield _Object(members, f"{self.key(name)}[{index}]", self._unknown, *known)
+            yield _Object(members, f"{self.key(name)}[{index}]", self._ignored, *known)
 
     def optional(self, name: str, kind: type, what: str) -> Any:
         value = self.get(name)
@@ -94,8 +94,8 @@ def _code(value: object, key: str) -> str:
 
 
 def policies(document: object, file: Path) -> dict[str, Policy]:
-    unknown: list[str] = []
-    config = _Object(document, "", unknown, "methodConfig", "retryThrottling", *_CHANNEL_FIELDS)
+    ignored: list[str] = []
+    config = _Object(document, "", ignored, "methodConfig", "retryThrottling", *_CHANNEL_FIELDS)
     throttle = _throttle(config)
     loaded: dict[str, Policy] = {}
     fields = ("name", "timeout", "waitForReady", "retryPolicy", "hedgingPolicy", *_MESSAGE_LIMITS)
@@ -107,13 +107,17 @@ def policies(document: object, file: Path) -> dict[str, Policy]:
             **_repeats(entry),
         )
         for name in entry.children("name", "service", "method"):
-            if (pattern := _pattern(name)) in loaded:
+            if (pattern := _pattern(name)) is None:
+                advice = "give a service such as 'pkg.Service', and a method such as 'Get' or none for all"
+                ignored.append(f"{name.place}, which can match no method; {advice}")
+            elif pattern in loaded:
                 raise ConfigError(f"{name.place} names {pattern!r} again; a name may be used only once")
-            loaded[pattern] = policy
+            else:
+                loaded[pattern] = policy
     loaded.setdefault("*", A6Policy(retry=None, throttle=throttle))
     # A21 forbids an error here, but a misspelt policy must not vanish without a word.
-    for remark in unknown[:10]:
-        logging.getLogger("hedgerow").warning("%s: ignored the unknown field %s", file, remark)
+    for remark in ignored[:10]:
+        logging.getLogger("hedgerow").warning("%s: ignored %s", file, remark)
     return loaded
 
 
@@ -154,17 +158,13 @@ def _repeats(entry: _Object) -> dict[str, Any]:
     return {"retry": None}
 
 
-def _pattern(name: _Object) -> str:
+def _pattern(name: _Object) -> str | None:
+    """None for a name that no method can have, which gRPC accepts too."""
     service, method = (name.optional(part, str, "a string") for part in ("service", "method"))
     if not service:
         if method:
             raise ConfigError(f"{name.place} has a method but no service")
         return "*"
-    # gRPC would match a '*' with nothing. As a wildcard it would declare every write of the service safe.
-    if method == "*":
-        raise ConfigError(f"{name.key('method')} cannot be '*'; leave it out to name the whole service")
+    # gRPC matches a '*' with nothing. As a wildcard it would declare every write of the service safe.
     pattern = f"{service}/{method or '*'}"
-    if not GRPC_PATTERN.fullmatch(pattern):
-        what = "a service such as 'pkg.Service', with or without a method such as 'Get'"
-        raise expected(name.place, what, pattern)
-    return pattern
+    return pattern if method != "*" and GRPC_PATTERN.fullmatch(pattern) else None

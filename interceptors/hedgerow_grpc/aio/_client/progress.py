@@ -264,7 +264,8 @@ class StreamProgress(Progress):
                 self.cancel()
             raise
         if call.sender.written < count:
-            self.raise_for_status()
+            if not call.sender.endpoint.may_block():  # behind an interceptor, grpcio keeps the status back
+                self.raise_for_status()
             raise asyncio.InvalidStateError(_FINISHED)
 
     async def done_writing(self) -> None:
