@@ -1,19 +1,13 @@
-"""Every use that the clients make of grpcio's private parts, each with its reason.
-
-`probe` checks them when a channel is intercepted, so that a grpcio that has changed fails no call.
-"""
+"""Every use that the clients make of grpcio's private parts. Each belongs to a repair named "grpc ..."."""
 
 import asyncio
-import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import CodeType
-from typing import Any, Literal
+from typing import Any
 
 import grpc
-from grpc._cython import cygrpc
 
-from hedgerow import ConfigError
+from hedgerow.adapter import repairs
 
 State = grpc.ChannelConnectivity
 AnyChannel = grpc.Channel | grpc.aio.Channel
@@ -54,18 +48,26 @@ def holds_interceptors(channel: object) -> bool:
 
 def is_plain(channel: AnyChannel) -> bool:
     """Whether only grpcio's own code runs when a call is started on it."""
-    return type(channel).__module__ in _PLAIN_MODULES and not holds_interceptors(channel)
+    visible = repairs.works("grpc inner interceptors")
+    return visible and type(channel).__module__ in _PLAIN_MODULES and not holds_interceptors(channel)
 
 
 class Core:
     """The C channel under a channel. One that grpcio did not make has none, and is always ready."""
 
     def __init__(self, channel: object) -> None:
-        *_, bottom = _wrappers(channel)
-        self._core: Any = bottom if isinstance(bottom, (cygrpc.Channel, cygrpc.AioChannel)) else None
+        *outer, bottom = _wrappers(channel)
+        usable = repairs.works(
+            "grpc.aio address" if isinstance(channel, grpc.aio.Channel) else "grpc channel"
+        )
+        self._core: Any = bottom if usable and type(bottom).__module__ == "grpc._cython.cygrpc" else None
+        own = (each for each in (*outer, bottom) if type(each).__module__.startswith("grpc.aio"))
+        self._aio: Any = next(own, None)
 
     def state(self, try_to_connect: bool = False) -> State:
         """A blocking channel tells its state only to subscribers, at the cost of a thread."""
+        if self._aio is not None:
+            return State(self._aio.get_state(try_to_connect))
         if self._core is None:
             return State.READY
         try:
@@ -77,18 +79,19 @@ class Core:
         """No channel tells its target. Asking a closed one crashes the process."""
         if self._core is None or self.state() is State.SHUTDOWN:
             return None
-        target: bytes = self._core.target() if isinstance(self._core, cygrpc.Channel) else self._core.target
+        target: bytes = self._core.target() if self._aio is None else self._core.target
         return target.decode().removeprefix("dns:///")
 
     def register(self, path: str) -> bool:
-        """Register a generated stub's method now. False if the channel is closed.
+        """Register a generated stub's method now. False if the channel is closed, or its core is unknown.
 
         Registering one on a closed channel crashes the process, and `grpc.intercept_channel` leaves it until
         a call starts, which for an attempt may be after `close`. A method that is registered is safe.
+        https://github.com/grpc/grpc/pull/43455
         """
-        if self.state() is State.SHUTDOWN:
+        if self._core is None or self.state() is State.SHUTDOWN:
             return False
-        if isinstance(self._core, cygrpc.Channel):
+        if self._aio is None:
             self._core.get_registered_call_handle(path.encode())
         return True
 
@@ -99,10 +102,13 @@ def _captured(function: object, name: str) -> object:
     return (function.__closure__ or ())[names.index(name)].cell_contents
 
 
-def channel_to_register_on(continuation: object) -> object:
-    """For `Core.register`: a blocking interceptor is not told its channel. None if there is no need."""
+def register_behind(continuation: object, path: str) -> None:
+    """`Core.register` for a blocking interceptor, which is not told its channel. Raises if that is closed."""
     thunk = getattr(_captured(continuation, "self"), "_thunk", None)
-    return _captured(thunk, "self") if _captured(thunk, "_registered_method") else None
+    if _captured(thunk, "_registered_method") and (channel := _captured(thunk, "self")) is not None:
+        core = Core(channel)
+        if not core.register(path) and core.state() is State.SHUTDOWN:
+            raise ValueError(CLOSED_BLOCKING)
 
 
 class InterceptorLists:
@@ -135,14 +141,15 @@ class WriteQueue(asyncio.Queue[object]):
     def behind(cls, requests: object, copy: Callable[[object], object]) -> "WriteQueue | None":
         """Install one, if `requests` is grpcio's iterator over a call's writes."""
         frame = requests.ag_frame if inspect.isasyncgen(requests) else None
-        if frame is None or frame.f_code is not _writes_as_iterator():
+        if frame is None or frame.f_code.co_name != "_proxy_writes_as_request_iterator":
             return None
         queue = frame.f_locals["self"]._write_to_iterator_queue = cls(copy)
         return queue
 
     async def put(self, item: object) -> None:
         if not self.ended:
-            self.ended = type(item) is _end_of_writes()
+            # `done_writing` queues a plain object, or one of a class of grpcio's own.
+            self.ended = type(item) is object or type(item).__module__.startswith("grpc.")
             await super().put(item if self.ended else self._copy(item))
 
 
@@ -155,54 +162,3 @@ class HalfClosable:
     @property
     def _done_writing_flag(self) -> bool:
         return self._half_closed()
-
-
-def _writes_as_iterator() -> CodeType:
-    mixin = vars(grpc.aio)["_interceptor"]._InterceptedStreamRequestMixin
-    code: CodeType = mixin._proxy_writes_as_request_iterator.__code__
-    return code
-
-
-@functools.cache
-def _end_of_writes() -> type:
-    """The type of what `done_writing` queues. In grpcio 1.84 that is a plain object."""
-    module = vars(grpc.aio)["_interceptor"]
-    kind: type | None = getattr(module, "_FinishIteratorSentinel", None)
-    return kind or type(module._InterceptedStreamRequestMixin._FINISH_ITERATOR_SENTINEL)
-
-
-class _Probe(grpc.UnaryUnaryClientInterceptor):
-    def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        return channel_to_register_on(continuation)
-
-
-def _reaches_the_channel() -> bool:
-    inner: Any = object()
-    channel: Any = grpc.intercept_channel(inner, _Probe())
-    return inner in _wrappers(channel.unary_unary("/", _registered_method=True).future(b""))
-
-
-Part = Literal["channel", "interceptor", "asyncio interceptor"]
-
-_CHECKS: dict[Part, Callable[[], object]] = {
-    "channel": lambda: (
-        cygrpc.Channel.get_registered_call_handle
-        and all(kind.check_connectivity_state and kind.target for kind in (cygrpc.Channel, cygrpc.AioChannel))
-    ),
-    "interceptor": _reaches_the_channel,
-    "asyncio interceptor": lambda: (
-        "_write_to_iterator_queue" in _writes_as_iterator().co_names and _end_of_writes()
-    ),
-}
-
-
-@functools.cache
-def probe(*parts: Part) -> None:
-    """Makes no real channel, since that would start grpcio's threads before a server forks."""
-    for part in parts:
-        try:
-            found = _CHECKS[part]()
-        except (AttributeError, KeyError, TypeError):
-            found = False
-        if not found:
-            raise ConfigError(f"grpcio {grpc.__version__} is not supported: its {part} is built differently")

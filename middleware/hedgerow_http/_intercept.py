@@ -8,9 +8,8 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Policies
+from hedgerow.adapter import Policies, repairs
 from hedgerow_http._client.client import HttpClient, Settings
-from hedgerow_http._client.patching import require
 
 AnyClient = TypeVar("AnyClient")
 
@@ -60,6 +59,7 @@ def _is(client: object, library: str, *classes: str) -> bool:
 def _intercept(client: Any, settings: Settings) -> HttpClient:
     for library in ("httpx", "httpx2"):
         if _is(client, library, "Client", "AsyncClient"):
+            repairs.require(library, client)
             from hedgerow_http._httpx import transport
 
             return transport.intercept(sys.modules[library], client, settings)
@@ -68,7 +68,7 @@ def _intercept(client: Any, settings: Settings) -> HttpClient:
 
         return session.intercept(client, settings)
     if _is(client, "aiohttp", "ClientSession"):
-        require("aiohttp", "3.13 or a later 3.x", sys.modules["aiohttp"], "ClientHandlerType")
+        repairs.require("aiohttp", client)
         from hedgerow_http._aiohttp import middleware
 
         return middleware.intercept(client, settings)

@@ -17,7 +17,6 @@ import hedgerow
 import hedgerow_grpc
 from hedgerow import Breaker, Hedge, Policy, RateLimit
 from hedgerow.adapter import wire
-from hedgerow_grpc import _internals
 from protos.witness_pb2 import Note
 from protos.witness_pb2_grpc import WitnessStub
 from tests.grpc.test_streams import ASYNC, BLOCKING, ask, drain, notes, take, upload
@@ -270,21 +269,6 @@ async def test_an_interceptor_that_a_google_client_appends_runs(connect, new_wit
     client, counting = connect(to=[new_witness().address, new_witness().address]), Counting()
     client.client._unary_unary_interceptors.append(counting)
     assert [(await client.read()).answer, (await client.put()).answer, counting.calls] == ["ok", "ok", 2]
-
-
-@pytest.mark.parametrize("adapter", ["grpc-plain"])
-def test_a_grpcio_that_lacks_a_private_part_is_refused_at_interception(witness, monkeypatch):
-    _internals.probe.cache_clear()
-    monkeypatch.delattr("grpc.aio._interceptor._InterceptedStreamRequestMixin")
-    monkeypatch.setattr(_internals, "cygrpc", object())
-    with grpc.insecure_channel(witness.address) as channel:
-        for intercept in (
-            lambda: hedgerow_grpc.intercept_channel(channel),
-            hedgerow_grpc.ClientInterceptor,
-            hedgerow_grpc.aio.client_interceptors,
-        ):
-            with pytest.raises(hedgerow.ConfigError, match=f"grpcio {grpc.__version__} is not supported"):
-                intercept()
 
 
 @pytest.mark.parametrize("adapter", ["grpc-plain", "grpc-aio"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib.metadata
 import socket
 import ssl
@@ -11,10 +12,12 @@ import types
 import anyio
 import httpx
 import pytest
+import requests
 import trustme
 
 import hedgerow
 from hedgerow import Breaker, Hedge, Policy
+from hedgerow_http import intercept_client
 from hedgerow_http._httpx.internals.http2 import cancelled_only_in_waits
 from tests.support import Stopwatch, adapters, eventually
 from tests.support.adapters import pooled_http_client
@@ -201,6 +204,21 @@ async def test_a_wait_for_a_connection_is_outside_the_default_limit(adapter, con
     first = asyncio.create_task(client.read(timeout=5))
     await eventually(lambda: witness.count)
     assert [(await client.read()).answer, (await first).answer] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("adapter", ["requests"])
+@pytest.mark.parametrize("how", ["get", "send"])
+def test_an_explicit_none_lifts_the_default_limit(adapter, witness, monkeypatch, how):
+    monkeypatch.setattr("hedgerow_http._client.sender.DEFAULT_TIMEOUT", 0.1)
+    witness.script(Step(302, headers=[("location", "/next")]), then=Step(delay=0.4))
+    with intercept_client(requests.Session()) as session:
+        request = requests.Request("GET", witness.address).prepare()
+        get = functools.partial(
+            *((session.get, witness.address) if how == "get" else (session.send, request))
+        )
+        assert get(timeout=None).status_code == 200
+        with pytest.raises(hedgerow.DeadlineExceeded):
+            get()
 
 
 @pytest.fixture

@@ -21,7 +21,6 @@ import hedgerow
 from hedgerow import ConfigError, Policy
 from hedgerow_http import intercept_client
 from tests.support import adapters
-from tests.support.adapters import plain_http_client
 from tests.support.servers import aiohttp_serving
 from tests.support.witness import DOWN, HANG
 
@@ -248,20 +247,6 @@ def test_a_session_that_ends_closes_its_sockets_at_once(witness, ends):
     else:
         del session
     assert not sockets()
-
-
-async def test_a_library_without_what_we_need_is_refused_at_once(adapter, monkeypatch):
-    plain = plain_http_client(adapter)
-    with monkeypatch.context() as patch:
-        if adapter == "requests":
-            patch.delattr(requests.adapters.HTTPAdapter, "build_connection_pool_key_attributes")
-        elif adapter == "aiohttp":
-            patch.delattr(plain, "_middlewares")
-        else:
-            patch.delattr(plain._transport._pool, "_requests")
-        with pytest.raises(ConfigError, match=r"cannot be intercepted.*install"):
-            intercept_client(plain)
-    await adapters.HttpAdapter(adapter, [""], None, client=plain).close()
 
 
 def test_httpx_1_is_refused_and_does_not_stand_in_the_way_of_others(monkeypatch):

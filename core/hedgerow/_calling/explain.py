@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hedgerow._base import clock
+from hedgerow._base import clock, repairs
 from hedgerow._base.clock import NEVER
 from hedgerow._base.errors import ConfigError
 from hedgerow._calling import wording
@@ -46,6 +46,7 @@ def explain(client: object, call: str = "") -> str:
         ("safety", f"{route.safety}, {_safety_source(route, bool(changes and changes.get('safety')))}")
     )
     rows += [*_limits(route, description, scope), *_state(route, clock.now())]
+    rows += [("repair", text) for text in list(repairs.left_off.values())]
     return "\n".join(
         [f"{route.name} to {route.target.name}", *(f"  {name:<17}{text}" for name, text in rows)]
     )

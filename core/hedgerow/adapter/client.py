@@ -1,6 +1,6 @@
 """For an adapter of a client library."""
 
-from hedgerow._base import wire
+from hedgerow._base import repairs, wire
 from hedgerow._base.errors import blend, needs_extra
 from hedgerow._base.outcome import GRPC_CODES, GiveUp, Outcome, mark, marked
 from hedgerow._base.validation import check_count
@@ -59,6 +59,7 @@ __all__ = [
     "marked",
     "needs_extra",
     "now",
+    "repairs",
     "run",
     "run_async",
     "wire",

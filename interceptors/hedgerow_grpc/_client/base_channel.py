@@ -1,6 +1,5 @@
 """The half of an intercepted channel that is the same for both of grpcio's APIs."""
 
-import functools
 import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any, Generic
@@ -30,9 +29,12 @@ class BaseChannel(Ours, Generic[Channel]):
         method: str,
         request_serializer: Serializer | None = None,
         response_deserializer: Callable[[bytes], object] | None = None,
-        _registered_method: bool | None = False,
+        *registered: object,
+        **options: object,
     ) -> Any:
+        """The last two hold a generated stub's private hint that the method may be registered."""
         pool = self._pool
+        wants_registering = any((*registered, *options.values()))
         # Made at a replica's first use. A channel of `grpc.intercept_channel` asks for a method at each call.
         callables: MutableMapping[Subchannel[Channel], object] = (
             {} if pool.fixed else weakref.WeakKeyDictionary()
@@ -44,9 +46,12 @@ class BaseChannel(Ours, Generic[Channel]):
                 make = getattr(subchannel.channel, shape)
                 with pool.lock:  # it must not be closed in between
                     self._prepare(subchannel.channel)
-                    if _registered_method and not pool.closed and subchannel.core.register(method):
-                        make = functools.partial(make, _registered_method=True)
-                    made = callables[subchannel] = make(method, request_serializer, response_deserializer)
+                    arguments = method, request_serializer, response_deserializer
+                    if wants_registering and not pool.closed and subchannel.core.register(method):
+                        made = make(*arguments, *registered, **options)
+                    else:
+                        made = make(*arguments)
+                    callables[subchannel] = made
             return made
 
         operation = self._client.operation(method, shape.startswith("stream"), shape.endswith("stream"))

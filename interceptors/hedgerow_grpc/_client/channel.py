@@ -13,7 +13,7 @@ from hedgerow_grpc._client.base_channel import BaseChannel
 from hedgerow_grpc._client.call import snapshot, winner
 from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
-from hedgerow_grpc._client.progress import Progress
+from hedgerow_grpc._client.progress import BlockingCallState
 from hedgerow_grpc._client.replicas import ChannelPool
 from hedgerow_grpc._client.rpc import ResponseStream, Rpc
 from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingStreamSender, UnarySender
@@ -41,7 +41,7 @@ class _MultiCallable(Generic[Kind]):
 
     _sender: type[Kind]
 
-    def __init__(self, endpoint: Endpoint, pool: _Pool, live: set[Progress]) -> None:
+    def __init__(self, endpoint: Endpoint, pool: _Pool, live: set[BlockingCallState]) -> None:
         self._endpoint = endpoint
         self._pool = pool
         self._live = live
@@ -115,7 +115,7 @@ class _StreamStream(_MultiCallable[BlockingStreamSender], grpc.StreamStreamMulti
         return ResponseStream(self._call(request_iterator, *args, **kwargs), self._live)
 
 
-_MULTI_CALLABLES: dict[str, Callable[[Endpoint, _Pool, set[Progress]], object]] = {
+_MULTI_CALLABLES: dict[str, Callable[[Endpoint, _Pool, set[BlockingCallState]], object]] = {
     "unary_unary": _UnaryUnary,
     "unary_stream": _UnaryStream,
     "stream_unary": _StreamUnary,
@@ -129,7 +129,7 @@ class _Channel(BaseChannel[grpc.Channel], grpc.Channel):
     def __init__(self, client: Client, pool: _Pool, replay_limit: int) -> None:
         super().__init__(client, pool, replay_limit)
         # Calls that have not ended. One that waits to retry is on no inner channel, yet `close` must end it.
-        self._live: set[Progress] = set()
+        self._live: set[BlockingCallState] = set()
 
     def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:
         return _MULTI_CALLABLES[shape](endpoint, self._pool, self._live)

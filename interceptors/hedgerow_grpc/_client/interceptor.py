@@ -8,13 +8,13 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from hedgerow import ConfigError, Policy
-from hedgerow.adapter import Client, Policies
+from hedgerow.adapter import Client, Policies, repairs
 from hedgerow_grpc._client.call import snapshot
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
 from hedgerow_grpc._client.rpc import ResponseStream, Rpc
 from hedgerow_grpc._client.senders import BlockingRpc, BlockingStreamSender, UnarySender
-from hedgerow_grpc._internals import CLOSED_BLOCKING, Core, channel_to_register_on, probe
+from hedgerow_grpc._internals import register_behind
 
 Continuation = Callable[[grpc.ClientCallDetails, Any], BlockingRpc]
 
@@ -79,7 +79,7 @@ class ClientInterceptor(
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        probe("channel", "interceptor")
+        repairs.check("grpc channel", "grpc closed channel")
         client = Client(
             policy,
             blocking=True,
@@ -102,9 +102,7 @@ class ClientInterceptor(
         request_streaming: bool,
         response_streaming: bool,
     ) -> BlockingRpc:
-        channel = channel_to_register_on(continuation)
-        if channel is not None and not Core(channel).register(details.method):
-            raise ValueError(CLOSED_BLOCKING)
+        register_behind(continuation, details.method)
         start = _Continuation(continuation, details.method)
         operation = self._client.operation(details.method, request_streaming, response_streaming)
         options: Any = tuple(getattr(details, name, None) for name in _Fields._fields[3:])

@@ -17,14 +17,14 @@ from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingRpc, Block
 Phase = Literal["running", "settling", "settled", "cancelled", "closed"]
 
 
-class Progress:
+class BlockingCallState:
     """It holds no reference to the caller's object, so that dropping that cancels the call.
 
     Its events are set in order. `settled` comes before `ended` only for a stream whose first message, which
     Hedgerow read ahead, is still to be taken: in grpcio that call runs until it is, or until its deadline.
     """
 
-    def __init__(self, call: Call[BlockingGrpcSender], live: set["Progress"]) -> None:
+    def __init__(self, call: Call[BlockingGrpcSender], live: set["BlockingCallState"]) -> None:
         self.call = call
         self.value: object = NO_MESSAGE
         self.error: Exception | None = None

@@ -8,14 +8,14 @@ import grpc
 
 from hedgerow.adapter import Call, from_finalizer
 from hedgerow_grpc._client.call import time_remaining, winner
-from hedgerow_grpc._client.progress import Progress
+from hedgerow_grpc._client.progress import BlockingCallState
 from hedgerow_grpc._client.replay import END, STATUS_LAG
 from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingStreamSender
 
 
 class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
-    def __init__(self, call: Call[BlockingGrpcSender], live: set[Progress]) -> None:
-        self._progress = Progress(call, live)
+    def __init__(self, call: Call[BlockingGrpcSender], live: set[BlockingCallState]) -> None:
+        self._progress = BlockingCallState(call, live)
         self._progress.launch()
 
     def __del__(self) -> None:

@@ -1,10 +1,11 @@
-"""Every use of the private parts of aiohttp's client, 3.13 and later.
+"""Every use of the private parts of aiohttp's client: its minimum, and the repairs named "aiohttp ...".
 
 A session cannot be given a middleware once it exists, and a request's `middlewares=` replaces the session's.
-Nor can a middleware make a response, change one's headers, or wait for its body without taking it.
+Nor can a middleware make a response.
 """
 
 import asyncio
+import contextlib
 import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -16,41 +17,28 @@ from aiohttp.base_protocol import BaseProtocol
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from hedgerow_http._client.patching import require, wrap
+from hedgerow.adapter import repairs
+from hedgerow_http._client.patching import mixed, wrap
 
-_VERSIONS = "3.13 or a later 3.x"
-_SESSION_PARTS = (
-    "_request",
-    "_build_url",
-    "_base_url",
-    "_middlewares",
-    "_retry_connection",
-    "_trace_configs",
-)
-
-
-def probe(session: aiohttp.ClientSession) -> None:
-    require("aiohttp", _VERSIONS, session, *_SESSION_PARTS)
-    require("aiohttp", _VERSIONS, aiohttp.StreamReader, "_wait")
-    require("aiohttp", _VERSIONS, aiohttp.ClientResponse, "_headers", "_raw_headers")
-    require("aiohttp", _VERSIONS, aiohttp.Payload, "consumed")
+_POLL_SECONDS = 0.01
 
 
 def take_over(
     session: aiohttp.ClientSession, request: Callable[..., Any], trace: aiohttp.TraceConfig
 ) -> None:
     wrap(session, "_request", request)
-    session._trace_configs = [*session._trace_configs, trace]
-    # Its own second try after a lost connection would double our attempts, and knows of no unsafe GET.
-    session._retry_connection = False
+    repairs.check("aiohttp fallback")
+    if repairs.works("aiohttp pool"):
+        # The public `trace_configs` is the caller's own list, which other sessions may share.
+        session._trace_configs = [*session.trace_configs, trace]
+    if repairs.works("aiohttp retry"):
+        # Its own second try after a lost connection would double our attempts, and repeat an unsafe GET:
+        # https://github.com/aio-libs/aiohttp/issues/10790
+        session._retry_connection = False
 
 
 def base_url(session: aiohttp.ClientSession) -> URL | None:
-    return session._base_url
-
-
-def full_url(session: aiohttp.ClientSession, url: str | URL) -> URL:
-    return session._build_url(url)
+    return session._base_url if repairs.works("aiohttp base URL") else None
 
 
 def middlewares(session: aiohttp.ClientSession) -> Sequence[aiohttp.ClientMiddlewareType]:
@@ -67,18 +55,25 @@ async def fill_buffer(content: aiohttp.StreamReader) -> None:
     while not (content.is_eof() or content.exception()):
         if content.total_bytes > content.get_read_buffer_limits()[0]:
             return
-        await content._wait("read")
+        with contextlib.suppress(TimeoutError):  # aiohttp has no event for a full buffer
+            async with asyncio.timeout(_POLL_SECONDS):
+                await content.wait_eof()
     if error := content.exception():
         raise error
 
 
+class _EditedResponse:
+    """Hides aiohttp's read-only properties, so that the instance's own attributes are found."""
+
+    headers = raw_headers = None
+
+
 def set_headers(response: aiohttp.ClientResponse, headers: CIMultiDict[str]) -> None:
-    response._headers = CIMultiDictProxy(headers)
-    response._raw_headers = tuple(
-        (name.encode(), value.encode(errors="surrogateescape")) for name, value in headers.items()
-    )
-    for name in ("headers", "raw_headers"):
-        response._cache.pop(name, None)
+    if not isinstance(response, _EditedResponse):
+        kind: type = type(response)
+        response.__class__ = mixed(_EditedResponse, kind)
+    raw = tuple((name.encode(), value.encode(errors="surrogateescape")) for name, value in headers.items())
+    vars(response).update(headers=CIMultiDictProxy(headers), raw_headers=raw)
 
 
 def made_up(request: aiohttp.ClientRequest, answer: web.Response) -> aiohttp.ClientResponse:
@@ -97,6 +92,7 @@ def made_up(request: aiohttp.ClientRequest, answer: web.Response) -> aiohttp.Cli
     response = request.response_class(request.method, request.original_url, **arguments)
     response.version, response.status, response.reason = request.version, answer.status, answer.reason
     set_headers(response, CIMultiDict(answer.headers))
+    response._headers = response.headers  # which `content_type` reads
     body = answer.body or b""
     if not isinstance(body, bytes | bytearray):
         raise TypeError("Policy.fallback must return an aiohttp.web.Response whose body is text or bytes")

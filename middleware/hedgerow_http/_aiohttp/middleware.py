@@ -22,7 +22,7 @@ from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange
 from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import wrap
-from hedgerow_http._client.progress import GIVE_WAY_SECONDS, Progress, current_progress, shrunk
+from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
 from hedgerow_http._client.sender import READ_AHEAD_SECONDS, BodyKind, ErrorKind, HttpSender, respond_async
 
 # The call ends this long before aiohttp's `total` would cancel it, so that it can say why.
@@ -41,15 +41,20 @@ def _body_kind(body: aiohttp.Payload | bytes) -> BodyKind:
     return "rewindable" if seekable else "once"
 
 
-class _Progress(Progress):
+class _AiohttpProgress(AttemptProgress):
     request: ClientRequest
 
 
-def _listener(step: Callable[[_Progress], object]) -> Callable[..., Awaitable[None]]:
+def _dequeued(progress: AttemptProgress) -> None:
+    progress.resume()
+    progress.ready()
+
+
+def _listener(step: Callable[[_AiohttpProgress], object]) -> Callable[..., Awaitable[None]]:
     async def listen(session: ClientSession, context: object, details: object) -> None:
         progress = current_progress.get()
-        if isinstance(progress, _Progress) and progress.request.session is session:
-            if progress.overtaken and step is Progress.dequeued:
+        if isinstance(progress, _AiohttpProgress) and progress.request.session is session:
+            if progress.overtaken and step is _dequeued:
                 await asyncio.sleep(GIVE_WAY_SECONDS)
             step(progress)
 
@@ -57,9 +62,10 @@ def _listener(step: Callable[[_Progress], object]) -> Callable[..., Awaitable[No
 
 
 _TRACE = aiohttp.TraceConfig()
-_TRACE.on_connection_queued_start.append(_listener(Progress.queued))
-_TRACE.on_connection_queued_end.append(_listener(Progress.dequeued))
-_TRACE.on_connection_create_start.append(_listener(Progress.connecting))
+_TRACE.on_connection_queued_start.append(_listener(AttemptProgress.queued))
+_TRACE.on_connection_queued_end.append(_listener(_dequeued))
+_TRACE.on_connection_create_start.append(_listener(AttemptProgress.connecting))
+_TRACE.on_connection_create_end.append(_listener(AttemptProgress.ready))
 # It comes just before they are written.
 _TRACE.on_request_headers_sent.append(_listener(lambda each: each.request.headers.update(each.sending(()))))
 _TRACE.freeze()
@@ -84,7 +90,7 @@ class _Sender(HttpSender, AsyncSender):
         self._is_write = call.route.safety == "write"
         return call
 
-    def _prepare(self, progress: _Progress) -> ClientRequest:
+    def _prepare(self, progress: _AiohttpProgress) -> ClientRequest:
         progress.request = request = copy.copy(self._request)
         request.headers = headers = request.headers.copy()
         for name in self.stale_headers:
@@ -101,12 +107,10 @@ class _Sender(HttpSender, AsyncSender):
         return request
 
     async def send(self, attempt: Attempt) -> Reply:
-        progress, response = _Progress(attempt), None
+        progress, response = _AiohttpProgress(attempt), None
         if self._body == "rewindable" and self._sent is not None:
             await self._sent.close()  # the last attempt must have let go of the file
         self._sent = request = self._prepare(progress)
-        if type(request).send is not ClientRequest.send:  # it may not say when it sends
-            progress.stage = "sent"
         token = current_progress.set(progress)
         try:
             response = await self._handler(request)
@@ -247,7 +251,6 @@ async def _middleware(
 
 
 def intercept(session: ClientSession, settings: Settings) -> HttpClient:
-    internals.probe(session)
     base = internals.base_url(session)
     ours = HttpClient(
         settings,
@@ -262,7 +265,8 @@ def intercept(session: ClientSession, settings: Settings) -> HttpClient:
     ) -> object:
         endpoint = None
         with contextlib.suppress(ValueError, TypeError):  # aiohttp has errors of its own for a bad URL
-            endpoint = _endpoint(method, internals.full_url(session, url))
+            full = URL(url) if base is None or URL(url).absolute else base.join(URL(url))
+            endpoint = _endpoint(method, full) if full.absolute else None
         limits = options.get("timeout", session.timeout)
         if not isinstance(limits, ClientTimeout):
             limits = ClientTimeout(limits) if isinstance(limits, int | float | None) else session.timeout

@@ -23,6 +23,7 @@ class Exchange:
     sends = 0
     redirected = False
     ended = False
+    wants_no_limit = False  # the caller said `timeout=None`
     limit = math.inf  # the instant at which the policy's timeout ends
     auth: object = None  # what signs the caller's own request, in httpx
     _moved_to: Endpoint | None = None
@@ -59,7 +60,7 @@ class Exchange:
 
     def is_foreign(self, endpoint: Endpoint) -> bool:
         if not self.redirected or self.endpoint is None:
-            return False
+            return self.redirected
         first, this = (self.client.operation("GET", each.origin) for each in (self.endpoint, endpoint))
         return first.target != this.target
 

@@ -1,20 +1,10 @@
-"""Standing in for a method of one object, and checking first that its library is one that we know."""
+"""Replacing a method of one object, without changing its class for other objects."""
 
 import functools
 import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
-
-from hedgerow import ConfigError
-
-
-def require(library: str, versions: str, subject: object, *names: str) -> None:
-    if missing := [name for name in names if not hasattr(subject, name)]:
-        raise ConfigError(
-            f"this version of {library} cannot be intercepted, since it has no {missing[0]}; "
-            f"install {library} {versions}"
-        )
 
 
 def wrap(subject: object, name: str, wrapper: Callable[..., Any], *, weak: bool = False) -> None:
@@ -49,7 +39,7 @@ def shallow_copy(subject: object) -> object:
     other = object.__new__(type(subject))
     vars(other).update(vars(subject))
     for name, method in vars(subject).items():
-        # `functools.wraps` hands the marks on to another's wrapper, which has to stay.
+        # A wrapper made with `functools.wraps` inherits our attributes, but is not ours to replace.
         if (
             inspect.isfunction(method)
             and "hedgerow_own" in vars(method)

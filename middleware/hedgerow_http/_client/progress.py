@@ -24,15 +24,20 @@ def shrunk(own: float | None, left: float) -> float | None:
     return min(max(left, _SHORTEST), LONGEST)
 
 
-class Progress:
-    # It stays "unknown" on a transport that reports nothing, such as a mock.
+class AttemptProgress:
+    """A request counts as unsent only between the reported start and end of a wait or of connecting.
+
+    At any other time it may have been sent, so a report that a library stops making cannot repeat a write.
+    """
+
     stage: Literal["unknown", "queued", "connecting", "sent", "answered"] = "unknown"
     reused = True
     failed = False
-    # Another attempt of its call has succeeded, and so frees a connection just before this one is cancelled.
-    # If it gets that one, it waits `GIVE_WAY_SECONDS` for the cancellation before it sends.
+    # Whether another attempt of its call has succeeded. The winner's connection is free before the losers are
+    # cancelled, so a loser that is given it waits `GIVE_WAY_SECONDS` for its cancellation before it sends.
     overtaken = False
     signed_headers: Collection[str] = ()  # the request's own, if it is signed
+    _paused = False
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
@@ -55,22 +60,30 @@ class Progress:
     def queued(self) -> None:
         """It asks the pool for a connection."""
         if self.stage == "unknown":
-            self.stage = "queued"
+            self.stage, self._paused = "queued", True
             self.attempt.pause()
-
-    def dequeued(self) -> None:
-        if self.stage == "queued":
-            self.stage = "connecting"
-            self.attempt.resume()
 
     def connecting(self) -> None:
         """The pool had no connection ready, and makes one."""
         self.reused = False
-        self.dequeued()
+        self.resume()
+        if self.stage in ("unknown", "queued"):
+            self.stage = "connecting"
+
+    def ready(self) -> None:
+        """The wait for the pool, or a step of connecting, is over."""
+        if self.unsent:
+            self.stage = "unknown"
+
+    def resume(self) -> None:
+        """From here on, its time counts against the server."""
+        if self._paused:
+            self._paused = False
+            self.attempt.resume()
 
     def sending(self, header_values: Iterable[object]) -> dict[str, str]:
         """Its headers are about to be written. Give those that the wait has made out of date."""
-        self.dequeued()
+        self.resume()
         self.stage = "sent"
         # A transport that signs the request lists the headers that its signature covers.
         if now() - self._started < _NOTICEABLE or any(wire.TIMEOUT in str(each) for each in header_values):
@@ -78,7 +91,7 @@ class Progress:
         return {name: value for name, value in self.headers().items() if name in wire.OF_ONE_ATTEMPT}
 
     def fail(self, error: BaseException) -> bool:
-        """Say whether its pool's idle connections are likely to be as dead as the one that it was given."""
+        """Record the failure. True if it points to a stale connection, so that idle ones should be closed."""
         timed_out, self.failed = self.attempt.time_left() <= 0, True
         if not self.reused or self.stage != "sent" or self.attempt.abandoned:
             return False
@@ -86,6 +99,6 @@ class Progress:
         return self.attempt.number > 1 if timed_out else isinstance(error, Exception)
 
 
-current_progress: contextvars.ContextVar[Progress | None] = contextvars.ContextVar(
+current_progress: contextvars.ContextVar[AttemptProgress | None] = contextvars.ContextVar(
     "hedgerow.progress", default=None
 )

@@ -30,7 +30,7 @@ from hedgerow_http._client import vendors
 from hedgerow_http._client.client import HttpClient
 from hedgerow_http._client.exchange import Exchange, current_exchange
 from hedgerow_http._client.origins import KEPT_ORIGINS, Endpoint, Origin
-from hedgerow_http._client.progress import Progress
+from hedgerow_http._client.progress import AttemptProgress
 from hedgerow_http._client.signing import is_signed
 from hedgerow_http._methods import method_attributes, redacted, redacted_path
 
@@ -66,7 +66,7 @@ class HttpSender(Sender):
         self._own = exchange.is_own(identity, endpoint)
         self._operation = client.operation(endpoint.method, endpoint.origin)
         self._earlier_sends = exchange.sends
-        self._running: dict[int, Progress] = {}
+        self._running: dict[int, AttemptProgress] = {}
 
     # What each library supplies
 
@@ -76,7 +76,7 @@ class HttpSender(Sender):
 
     @abc.abstractmethod
     def timeout_error(self, stage: str, message: str) -> Exception:
-        """A `DeadlineExceeded` that is also the library's own timeout for that stage of a `Progress`."""
+        """A `DeadlineExceeded` that is also the library's own timeout for that stage of an attempt."""
 
     @abc.abstractmethod
     def refusal_error(self, message: str) -> Exception:
@@ -111,7 +111,7 @@ class HttpSender(Sender):
         )
         return Call(self.client.core, description, self)
 
-    def begin(self, progress: Progress) -> dict[str, str]:
+    def begin(self, progress: AttemptProgress) -> dict[str, str]:
         """Give the attempt's headers. They replace the request's, and `stale_headers` are to go."""
         if self.signed:
             progress.signed_headers = self._headers
@@ -125,7 +125,7 @@ class HttpSender(Sender):
         found = Origin.parse(replica) if replica and self._operation.replicas else None
         return origin if found is None else found._replace(scheme=origin.scheme)
 
-    def answered(self, progress: Progress, status: int) -> bool:
+    def answered(self, progress: AttemptProgress, status: int) -> bool:
         """Its response has begun. Say whether it is a failed one."""
         progress.stage = "answered"
         # A failed response stays under the attempt's own limit, so that one which stalls is retried.

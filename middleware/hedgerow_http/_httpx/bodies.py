@@ -8,7 +8,7 @@ from hedgerow import DeadlineExceeded
 from hedgerow.adapter import now, within
 from hedgerow_http._client.progress import current_progress
 from hedgerow_http._client.sender import READ_AHEAD_BYTES, READ_AHEAD_SECONDS, HttpSender, StreamedBody
-from hedgerow_http._httpx.internals.pool import PoolProgress, repair, repair_async
+from hedgerow_http._httpx.internals.pool import HttpcoreProgress, repair, repair_async
 
 _Result = TypeVar("_Result")
 
@@ -18,7 +18,7 @@ class Body(StreamedBody):
 
     whole = False
 
-    def __init__(self, sender: HttpSender, progress: PoolProgress, stream: Any, status: int) -> None:
+    def __init__(self, sender: HttpSender, progress: HttpcoreProgress, stream: Any, status: int) -> None:
         self._sender, self._progress, self._stream = sender, progress, stream
         self.ahead: list[bytes] = []
         if status == 101 and progress.deadline is not None:

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded, Policy
-from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend
+from hedgerow import CircuitOpen, DeadlineExceeded, Policy
+from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange
 from hedgerow_http._client.origins import Endpoint, Origin
@@ -54,14 +54,11 @@ class _Intercepted:
         self._latest: tuple[object, bool, bool] = (None, False, False)
 
     def watch(self, transport: object) -> tuple[bool, bool]:
-        """Whether httpcore's pools are behind it, and whether they may speak HTTP/2."""
+        """Whether pools behind it report to us, and whether any may speak HTTP/2."""
         if (latest := self._latest)[0] is not transport:
-            multiplexed = []
-            for each in pool.pools_behind(transport):
-                with contextlib.suppress(ConfigError):  # it was mounted after the client was checked
-                    pool.probe(each)
-                    multiplexed.append(pool.watch(each))
-            latest = self._latest = (transport, bool(multiplexed), any(multiplexed))
+            pools = list(pool.pools_behind(transport))
+            watched = [pool.watch(each) for each in pools]
+            latest = self._latest = (transport, any(watched), any(map(pool.may_multiplex, pools)))
         return latest[1:]
 
 
@@ -76,7 +73,7 @@ class _Sender(HttpSender):
 
     def described(self) -> Call[Self]:
         stream = self._request.stream
-        files = [] if isinstance(stream, self._library.ByteStream) else internals.files(stream)
+        files = [] if isinstance(stream, self._library.ByteStream) else internals.files(self._library, stream)
         self._rewind = rewinder(files) if files else None
         self._limits: dict[str, float | None] = self._request.extensions.get("timeout") or {}
         body: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
@@ -111,7 +108,7 @@ class _Sender(HttpSender):
         first = self.signed and self._earlier_sends == 0 and self._own
         return self.exchange.auth if first and attempt.number > 1 else None
 
-    def prepare(self, progress: pool.PoolProgress, signed: "Request | None") -> tuple[Any, "Request"]:
+    def prepare(self, progress: pool.HttpcoreProgress, signed: "Request | None") -> tuple[Any, "Request"]:
         """Give the transport, and the attempt's own copy of the request."""
         original, request = self._request, self.copy(progress.attempt)
         if signed is not None and signed.url == original.url:  # a flow may begin by fetching a token
@@ -150,7 +147,7 @@ class _Sender(HttpSender):
         lost = library.NetworkError | library.RemoteProtocolError | library.ProxyError | ssl.SSLError
         if isinstance(error, lost) or type(error).__module__.partition(".")[0] in _BELOW_HTTPCORE:
             return "lost", isinstance(error, never)
-        # What h2 raises on a connection that the server has ended is blamed on the request.
+        # httpcore reports a connection that the server has ended as a fault of the request.
         ended = isinstance(error, library.LocalProtocolError) and "ConnectionState.CLOSED" in str(error)
         return "lost" if ended else "local", False
 
@@ -175,14 +172,14 @@ class _Sender(HttpSender):
 
 class _BlockingSender(_Sender, BlockingSender):
     def send(self, attempt: Attempt) -> Reply:
-        progress, body = pool.PoolProgress(attempt), None
+        progress, body = pool.HttpcoreProgress(attempt), None
         signed = sign(auth, self.copy(attempt)) if (auth := self.signer(attempt)) else None
         transport, request = self.prepare(progress, signed)
         if self._shared.watch(transport)[0]:
             progress.deadline = SocketDeadline(attempt.time_left)
             attempt.on_cancel(progress.deadline.expire)
             progress.closed_by_others = type(transport) is not self._library.HTTPTransport
-        else:  # its own limits are all that can end it
+        else:  # only the transport's own timeouts can end the attempt
             left = attempt.time_left()
             request.extensions["timeout"] = {name: shrunk(own, left) for name, own in self._limits.items()}
         token = current_progress.set(progress)
@@ -193,7 +190,7 @@ class _BlockingSender(_Sender, BlockingSender):
                 body = kind(self, progress, response.stream, response.status_code)
                 body.read_ahead()
             if progress.deadline is not None and progress.deadline.expired:
-                raise DeadlineExceeded  # what was cut short can look whole
+                raise DeadlineExceeded  # a body whose socket we shut can look complete
         except BaseException as error:
             if body is not None:
                 body.close()
@@ -210,10 +207,10 @@ class _BlockingSender(_Sender, BlockingSender):
 
 
 class _AsyncSender(_Sender, AsyncSender):
-    """It is cancelled when it expires. A read timeout would break an HTTP/2 connection for all its users."""
+    """An attempt is ended by cancellation, as a read timeout would break a shared HTTP/2 connection."""
 
     async def send(self, attempt: Attempt) -> Reply:
-        progress, body = pool.PoolProgress(attempt), None
+        progress, body = pool.HttpcoreProgress(attempt), None
         signed = await sign_async(auth, self.copy(attempt)) if (auth := self.signer(attempt)) else None
         transport, request = self.prepare(progress, signed)
         guard: Callable[[Awaitable[Any]], Awaitable[Any]] = _as_it_is
@@ -252,6 +249,10 @@ class _Transport:
     def __init__(self, shared: _Intercepted, choose: Callable[["URL"], Any]) -> None:
         self._shared, self._choose = shared, choose
 
+    def __getattr__(self, name: str) -> Any:
+        """Where it replaces one transport, the client also opens and closes that through it."""
+        return getattr(self._choose(self._shared.library.URL()), name)
+
     def handle_request(self, request: "Request") -> "Response":
         return self._checked(respond(_BlockingSender(self._shared, self._choose, request).described()))
 
@@ -270,9 +271,10 @@ class _Transport:
 
 
 def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Settings) -> HttpClient:
-    for transport in internals.transports(library, client):
-        for each in pool.pools_behind(transport):
-            pool.probe(each)
+    repairs.check(f"{library.__name__} uploads")
+    for holder, key in internals.transports(client):
+        for each in pool.pools_behind(holder[key]):
+            pool.repairable(each)
     blocking = isinstance(client, library.Client)
     base_url = str(client.base_url.copy_with(host=client.base_url.raw_host.decode("ascii")))
     ours = HttpClient(
@@ -306,7 +308,8 @@ def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Set
         with exchange(request, options):
             return await send(request, *args, **options)
 
-    internals.stand_before_transports(client, functools.partial(_Transport, _Intercepted(library, ours)))
+    stand_in = functools.partial(_Transport, _Intercepted(library, ours))
+    internals.stand_before_transports(library, client, stand_in)
     end_calls_on_close(client, ours.core, blocking=blocking)
     wrap(client, "send", send_blocking if blocking else send_async)
     return ours

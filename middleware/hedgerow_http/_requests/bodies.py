@@ -11,7 +11,7 @@ from hedgerow import DeadlineExceeded
 from hedgerow.adapter import from_finalizer, now
 from hedgerow_http._client.patching import mixed
 from hedgerow_http._client.sender import READ_AHEAD_BYTES, READ_AHEAD_SECONDS, HttpSender, StreamedBody
-from hedgerow_http._requests.internals import PoolProgress
+from hedgerow_http._requests.internals import Urllib3Progress
 
 _AS_REQUESTS_RAISES: dict[type[Exception], type[Exception]] = {
     urllib3.exceptions.ProtocolError: requests.exceptions.ChunkedEncodingError,
@@ -56,7 +56,7 @@ class ReadAhead(io.BufferedIOBase):
 class WatchedBody(StreamedBody):
     """Nothing here holds the response, so one that is dropped closes its socket as it always did."""
 
-    def __init__(self, sender: HttpSender, progress: PoolProgress, raw: urllib3.HTTPResponse) -> None:
+    def __init__(self, sender: HttpSender, progress: Urllib3Progress, raw: urllib3.HTTPResponse) -> None:
         self._sender, self._deadline = sender, progress.deadline
         self.unfinished = self._attempt = progress.attempt
         self._reading = False

@@ -1,7 +1,8 @@
-"""Every use of the private parts of requests 2.32 and later, and urllib3 2.x.
+"""Every use of the private parts of requests and urllib3: the repairs "urllib3 pool" and "read-ahead".
 
-urllib3 does not say when a request waits for its pool, or which socket it got. Its limits are for each
-read and each address, so a peer that trickles, or a name with several dead addresses, outlasts any.
+urllib3 does not say when a request waits for its pool, or which socket it got. Its timeouts apply to each
+read and each address, so a peer that trickles, or a name with several dead addresses, outlasts them:
+https://github.com/psf/requests/issues/3099
 """
 
 import contextlib
@@ -14,14 +15,15 @@ from typing import Any
 import requests
 import urllib3
 
-from hedgerow_http._client.patching import require, wrap
-from hedgerow_http._client.progress import GIVE_WAY_SECONDS, Progress, current_progress, shrunk
+from hedgerow.adapter import repairs
+from hedgerow_http._client.patching import wrap
+from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
 from hedgerow_http._client.sockets import SocketDeadline, connect_within
 
 _DEADLINE = "hedgerow_deadline"
 
 
-class PoolProgress(Progress):
+class Urllib3Progress(AttemptProgress):
     deadline: SocketDeadline
     server_name: str | None = None  # for TLS, where the URL has a replica's address
     step_limit: float | None = None  # for connecting and reading, where the adapter gives its pool no limit
@@ -35,24 +37,19 @@ class PoolProgress(Progress):
         return stale
 
 
-def probe() -> None:
-    adapter, pool = requests.adapters.HTTPAdapter, urllib3.HTTPConnectionPool
-    require("requests", "2.32.3 or a later 2.x", adapter, "build_connection_pool_key_attributes")
-    require("urllib3", "2.3 or a later 2.x", pool, "_get_conn", "_put_conn")
-    require("urllib3", "2.3 or a later 2.x", urllib3.HTTPResponse, "read1", "shutdown")
-
-
 def watch(adapter: object) -> bool:
-    """Have the adapter's pools report to the current attempt. False if it has none."""
-    if watchable := isinstance(adapter, requests.adapters.HTTPAdapter):
+    """Have the adapter's pools report to the current attempt. False if they cannot, or it has none."""
+    if not isinstance(adapter, requests.adapters.HTTPAdapter):
+        return False
+    wrap(adapter, "build_connection_pool_key_attributes", _pool_key, weak=True)
+    if watched := repairs.works("urllib3 pool"):
         wrap(adapter, "get_connection_with_tls_context", _find_pool, weak=True)
-        wrap(adapter, "build_connection_pool_key_attributes", _pool_key, weak=True)
-    return watchable
+    return watched
 
 
-def _progress() -> PoolProgress | None:
+def _progress() -> Urllib3Progress | None:
     progress = current_progress.get()
-    return progress if isinstance(progress, PoolProgress) else None
+    return progress if isinstance(progress, Urllib3Progress) else None
 
 
 def _pool_key(adapter: object, build: Callable[..., Any], *args: object, **kwargs: object) -> Any:
@@ -92,16 +89,15 @@ def _get_connection(pool: object, get: Callable[..., Any], timeout: float | None
         except urllib3.exceptions.EmptyPoolError:
             if limit == timeout or progress.time_left() <= 0:
                 raise
-    progress.dequeued()
+    progress.resume()
     if progress.overtaken:
         time.sleep(GIVE_WAY_SECONDS)
-    if hasattr(type(connection), "_new_conn"):
+    progress.ready()
+    if hasattr(type(connection), "_new_conn"):  # a recording tool's stand-in has none
         vars(connection)[_DEADLINE] = progress.deadline
-        wrap(connection, "_new_conn", _connect, weak=True)
+        wrap(connection, "_new_conn", _open_socket, weak=True)
+        wrap(connection, "connect", _connect, weak=True)
         wrap(connection, "request", _request, weak=True)
-        wrap(connection, "putrequest", _put_request, weak=True)
-    else:  # a recording tool's stand-in, which will not say when it sends
-        progress.sending(())
     return connection
 
 
@@ -111,10 +107,18 @@ def _put_connection(pool: object, put: Callable[[object], None], conn: object) -
     put(conn)
 
 
-def _connect(connection: Any, connect: Callable[[], socket.socket]) -> socket.socket:
+def _connect(connection: object, connect: Callable[[], None]) -> None:
+    """It covers a proxy's tunnel and the TLS handshake, as well as opening the socket."""
+    if progress := _progress():
+        progress.connecting()
+    connect()
+    if progress:
+        progress.ready()
+
+
+def _open_socket(connection: Any, connect: Callable[[], socket.socket]) -> socket.socket:
     if (progress := _progress()) is None:
         return connect()
-    progress.connecting()
     own = connection.timeout
     own = own if isinstance(own, int | float) else None
     try:
@@ -142,13 +146,6 @@ def _request(connection: Any, request: Callable[..., None], *args: object, **kwa
         if fresh := progress.sending(headers.values()):
             kwargs["headers"] = {**headers, **fresh}
     request(*args, **kwargs)
-
-
-def _put_request(connection: object, put: Callable[..., None], *args: object, **kwargs: object) -> None:
-    """An adapter may write its request by hand, which must not pass for one that was never sent."""
-    if (progress := _progress()) and progress.unsent:
-        progress.stage = "sent"
-    put(*args, **kwargs)
 
 
 def holds_a_connection(response: requests.Response) -> bool:

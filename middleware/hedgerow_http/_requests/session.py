@@ -1,6 +1,7 @@
 """The adapter for `requests.Session`."""
 
 import contextlib
+import contextvars
 import math
 import urllib.parse
 from collections.abc import Callable
@@ -12,7 +13,17 @@ from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import DEFAULT_TIMEOUT, Attempt, BlockingSender, Call, Reply, blend, mark, marked
+from hedgerow.adapter import (
+    DEFAULT_TIMEOUT,
+    Attempt,
+    BlockingSender,
+    Call,
+    Reply,
+    blend,
+    mark,
+    marked,
+    repairs,
+)
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange
 from hedgerow_http._client.origins import Endpoint, Origin
@@ -27,6 +38,9 @@ from hedgerow_http._requests.bodies import ReadAhead, WatchedBody
 
 _SEND_OPTIONS = ("stream", "timeout", "verify", "cert", "proxies")
 _LOST = (requests.ConnectionError, requests.exceptions.ChunkedEncodingError)
+
+# `Session.request` passes `timeout=None` on to `send` whether or not its caller said so.
+_timeout_omitted = contextvars.ContextVar("hedgerow.timeout_omitted", default=False)
 
 
 def _endpoint(request: PreparedRequest) -> Endpoint:
@@ -65,14 +79,15 @@ class _Sender(HttpSender, BlockingSender):
         self._rewind = rewinder(files)
         kind: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
         read_limit = read if isinstance(read, int | float) else None
-        call = self.new_call(kind, read_limit, unlimited=read is None and not files)
+        needs_default = read is None and not self.exchange.wants_no_limit
+        call = self.new_call(kind, read_limit, unlimited=needs_default and not files)
         # With no limit at all, each step of a streamed upload is bounded, but not its length.
         unlimited = call.time_left() == math.inf and not (call.policy.timeout or call.policy.attempt_timeout)
-        self._step_limit = DEFAULT_TIMEOUT if unlimited and read is None else None
+        self._step_limit = DEFAULT_TIMEOUT if unlimited and needs_default else None
         return call
 
     def _timeout(self, left: float) -> object:
-        """For an adapter with no pools, which has only its own limits to end it."""
+        """For an adapter whose pools are not watched, so that only its own timeouts can end the attempt."""
         connect, read = self._own_limits
         if isinstance(connect, urllib3.Timeout):
             timeout = connect.clone()
@@ -81,7 +96,7 @@ class _Sender(HttpSender, BlockingSender):
         limits = tuple(shrunk(self._step_limit if own is None else own, left) for own in (connect, read))
         return self._options.get("timeout") if limits == self._own_limits else limits
 
-    def _prepare(self, progress: internals.PoolProgress) -> tuple[BaseAdapter, PreparedRequest]:
+    def _prepare(self, progress: internals.Urllib3Progress) -> tuple[BaseAdapter, PreparedRequest]:
         if progress.attempt.number > 1 and self._rewind is not None:
             self._rewind()
         request = self._request.copy()
@@ -110,7 +125,7 @@ class _Sender(HttpSender, BlockingSender):
                 request.headers = signed.headers
 
     def send(self, attempt: Attempt) -> Reply:
-        progress, response, streaming = internals.PoolProgress(attempt), None, False
+        progress, response, streaming = internals.Urllib3Progress(attempt), None, False
         adapter, request = self._prepare(progress)
         # Many adapters put a default of their own in place of None, or expect the caller's number.
         timeout = (
@@ -124,7 +139,7 @@ class _Sender(HttpSender, BlockingSender):
             response = adapter.send(request, **{**self._options, "timeout": timeout})
             failed = self.answered(progress, response.status_code)
             streaming = internals.holds_a_connection(response) and self._read(response, failed)
-            if deadline.expired:  # what was cut short can look whole
+            if deadline.expired:  # a body whose socket we shut can look complete
                 raise DeadlineExceeded
         except BaseException as error:
             streaming = False
@@ -148,10 +163,10 @@ class _Sender(HttpSender, BlockingSender):
     def _read(self, response: Response, failed: bool) -> bool:
         """Read what is to be read inside the attempt, and say whether more follows."""
         raw = response.raw
-        if failed:
+        if failed and repairs.works("urllib3 read-ahead"):
             response.raw = internals.with_body(raw, ReadAhead(raw), self.endpoint.method)
             return raw.connection is not None
-        # requests forgives a redirect whose body is broken.
+        # A redirect's body is left to requests, which ignores an error in it.
         return bool(self._options.get("stream")) or response.is_redirect or response.content is None
 
     def discard(self, answer: Response) -> None:
@@ -238,6 +253,13 @@ class _Session(requests.Session):
         _refuse_own_retries(adapter)
         super().mount(prefix, adapter)
 
+    def request(self, *args: Any, **kwargs: Any) -> Response:
+        token = _timeout_omitted.set("timeout" not in kwargs)
+        try:
+            return super().request(*args, **kwargs)
+        finally:
+            _timeout_omitted.reset(token)
+
     def prepare_request(self, request: requests.Request) -> PreparedRequest:
         with Exchange(self._hedgerow, None):  # `auth` runs here, and may fetch a token
             prepared = super().prepare_request(request)
@@ -253,7 +275,8 @@ class _Session(requests.Session):
         if not isinstance(request, PreparedRequest) or (redirect and kwargs.get("allow_redirects") is False):
             return send(request, **kwargs)
         try:
-            with Exchange(self._hedgerow, _endpoint(request)):
+            with Exchange(self._hedgerow, _endpoint(request)) as exchange:
+                exchange.wants_no_limit = kwargs.get("timeout", 0) is None and not _timeout_omitted.get()
                 return send(request, **kwargs)
         except requests.RequestException as error:
             # requests wraps the error of a streamed body that broke, which is the one that was marked.
@@ -265,7 +288,7 @@ class _Session(requests.Session):
 
 
 def intercept(session: requests.Session, settings: Settings) -> HttpClient:
-    internals.probe()
+    repairs.check("urllib3 pool", "urllib3 read-ahead")
     for adapter in session.adapters.values():
         _refuse_own_retries(adapter)
     vars(session)["_hedgerow"] = ours = HttpClient(settings, blocking=True, has_limits=False)

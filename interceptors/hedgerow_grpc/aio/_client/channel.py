@@ -18,7 +18,7 @@ from hedgerow_grpc._client.replicas import ChannelPool
 from hedgerow_grpc._internals import CLOSED_ASYNC, InterceptorLists, State
 from hedgerow_grpc._status import Pairs
 from hedgerow_grpc.aio._client import rpc
-from hedgerow_grpc.aio._client.progress import Progress, StreamProgress, UnaryProgress
+from hedgerow_grpc.aio._client.progress import AsyncCallState, StreamCallState, UnaryCallState
 from hedgerow_grpc.aio._client.senders import AsyncRpc, AsyncStreamSender, UnarySender
 
 _STREAMS = {(False, True): rpc.UnaryStream, (True, False): rpc.StreamUnary, (True, True): rpc.StreamStream}
@@ -29,7 +29,7 @@ _LOOK_AGAIN = 0.02
 
 def start(
     endpoint: Endpoint,
-    live: set[Progress],
+    live: set[AsyncCallState],
     request: object,
     timeout: float | None,
     metadata: Pairs | None,
@@ -38,9 +38,9 @@ def start(
     uploads, downloads = endpoint.operation.request_streaming, endpoint.operation.response_streaming
     if not (uploads or downloads):
         call = UnarySender.call(endpoint, request, timeout, metadata, options)
-        return rpc.UnaryUnary(UnaryProgress(call, live))
+        return rpc.UnaryUnary(UnaryCallState(call, live))
     stream = AsyncStreamSender.call(endpoint, request, timeout, metadata, options)
-    return _STREAMS[uploads, downloads](StreamProgress(stream, live))
+    return _STREAMS[uploads, downloads](StreamCallState(stream, live))
 
 
 class _Pool(ChannelPool[grpc.aio.Channel]):
@@ -132,7 +132,7 @@ class _Channel(BaseChannel[grpc.aio.Channel], InterceptorLists, grpc.aio.Channel
         BaseChannel.__init__(self, client, pool, replay_limit)
         InterceptorLists.__init__(self)
         # Calls that have not ended. One that waits to retry is on no inner channel, yet `close` must end it.
-        self.live: set[Progress] = set()
+        self.live: set[AsyncCallState] = set()
         self.closing = False  # it takes no new call, though those that run may still retry
 
     def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:

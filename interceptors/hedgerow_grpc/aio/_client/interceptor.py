@@ -8,13 +8,13 @@ from grpc.aio import ClientCallDetails
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow.adapter import Client, Policies
+from hedgerow.adapter import Client, Policies, repairs
 from hedgerow_grpc._client.call import snapshot
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
-from hedgerow_grpc._internals import WriteQueue, probe
+from hedgerow_grpc._internals import WriteQueue
 from hedgerow_grpc.aio._client.channel import start
-from hedgerow_grpc.aio._client.progress import Progress
+from hedgerow_grpc.aio._client.progress import AsyncCallState
 from hedgerow_grpc.aio._client.senders import AsyncRpc
 
 Continuation = Callable[[ClientCallDetails, Any], Any]
@@ -24,7 +24,7 @@ class _Interceptor(Ours):
     def __init__(self, client: GrpcClient) -> None:
         self._client = client
         self._hedgerow_describe = client.describe
-        self._live: set[Progress] = set()  # the event loop holds their tasks only weakly
+        self._live: set[AsyncCallState] = set()  # the event loop holds their tasks only weakly
 
     def _start(
         self,
@@ -95,7 +95,6 @@ def client_interceptors(
         tracer_provider: In place of the global one.
         meter_provider: In place of the global one.
     """
-    probe("asyncio interceptor")
     client = Client(
         policy,
         blocking=False,
@@ -105,4 +104,6 @@ def client_interceptors(
         meter_provider=meter_provider,
     )
     shared = GrpcClient(client, replay_limit)
+    if not repairs.works("grpc.aio request streams"):
+        return [_UnaryUnary(shared), _UnaryStream(shared)]
     return [_UnaryUnary(shared), _UnaryStream(shared), _StreamUnary(shared), _StreamStream(shared)]

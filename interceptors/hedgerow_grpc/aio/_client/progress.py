@@ -19,7 +19,7 @@ _FINISHED = "RPC already finished."
 _HALF_CLOSED = 'RPC is half closed after calling "done_writing".'
 
 
-class Progress(abc.ABC):
+class AsyncCallState(abc.ABC):
     """The state behind a call object. It holds no reference to it, so that dropping a stream cancels it."""
 
     end: asyncio.Future[None]
@@ -27,7 +27,7 @@ class Progress(abc.ABC):
     error: Exception | None = None  # kept, as a caller may ask only for the code
     cancelling = False
 
-    def __init__(self, call: Call[AsyncGrpcSender], live: set["Progress"]) -> None:
+    def __init__(self, call: Call[AsyncGrpcSender], live: set["AsyncCallState"]) -> None:
         self.call = call
         self._live = live
         live.add(self)
@@ -80,15 +80,15 @@ class Progress(abc.ABC):
         )
 
 
-class UnaryProgress(Progress):
+class UnaryCallState(AsyncCallState):
     """`await stub.Method()` runs in the caller's task. A call that is not awaited at once gets its own."""
 
     _runner: asyncio.Task[object] | None = None
     _end: asyncio.Future[None] | None = None
     _state: Literal["running", "ended", "cancelled"] = "running"
 
-    def __init__(self, call: Call[AsyncGrpcSender], live: set[Progress]) -> None:
-        Progress.__init__(self, call, live)
+    def __init__(self, call: Call[AsyncGrpcSender], live: set[AsyncCallState]) -> None:
+        AsyncCallState.__init__(self, call, live)
         if call.may_repeat:
             call.sender.request = snapshot(call.sender.request)
         self._loop = asyncio.get_event_loop()
@@ -156,10 +156,10 @@ class UnaryProgress(Progress):
                 self._resolved(self._end)
 
 
-class StreamProgress(Progress):
+class StreamCallState(AsyncCallState):
     call: Call[AsyncStreamSender]
 
-    def __init__(self, call: Call[AsyncStreamSender], live: set[Progress]) -> None:
+    def __init__(self, call: Call[AsyncStreamSender], live: set[AsyncCallState]) -> None:
         super().__init__(call, live)
         self.end = asyncio.get_event_loop().create_task(self._run())
         self.answered = False  # no other attempt will follow

@@ -10,15 +10,15 @@ import grpc
 from hedgerow_grpc._client.call import time_remaining, winner
 from hedgerow_grpc._client.replay import END, STATUS_LAG
 from hedgerow_grpc._internals import HalfClosable, WriteQueue
-from hedgerow_grpc.aio._client.progress import Progress, StreamProgress, UnaryProgress
+from hedgerow_grpc.aio._client.progress import AsyncCallState, StreamCallState, UnaryCallState
 
-AnyProgress = TypeVar("AnyProgress", bound=Progress)
+AnyCallState = TypeVar("AnyCallState", bound=AsyncCallState)
 
 _MIXED_STYLES = "The iterator and read/write APIs may not be mixed on a single RPC."
 
 
-class _Rpc(Generic[AnyProgress]):
-    def __init__(self, progress: AnyProgress) -> None:
+class _Rpc(Generic[AnyCallState]):
+    def __init__(self, progress: AnyCallState) -> None:
         self._progress = progress
 
     def cancel(self) -> bool:
@@ -59,12 +59,12 @@ class _Rpc(Generic[AnyProgress]):
         self._progress.raise_for_status()
 
 
-class _OneResponse(_Rpc[AnyProgress]):
+class _OneResponse(_Rpc[AnyCallState]):
     def __await__(self) -> Generator[Any, None, object]:
         return self._progress.response().__await__()
 
 
-class _Stream(_Rpc[StreamProgress]):
+class _Stream(_Rpc[StreamCallState]):
     async def initial_metadata(self) -> grpc.aio.Metadata:
         progress, call = self._progress, self._progress.call
         while not (progress.answered or call.sender.closed):
@@ -142,7 +142,7 @@ class _CancelledWhenDropped(_Stream):
                 progress.end.get_loop().call_soon_threadsafe(progress.cancel)
 
 
-class UnaryUnary(_OneResponse[UnaryProgress], grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
+class UnaryUnary(_OneResponse[UnaryCallState], grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
     pass
 
 
@@ -150,7 +150,7 @@ class UnaryStream(_Reader, _CancelledWhenDropped, grpc.aio.UnaryStreamCall):  # 
     pass
 
 
-class StreamUnary(Writer, _OneResponse[StreamProgress], grpc.aio.StreamUnaryCall):  # type: ignore[type-arg]
+class StreamUnary(Writer, _OneResponse[StreamCallState], grpc.aio.StreamUnaryCall):  # type: ignore[type-arg]
     pass
 
 

@@ -1,1 +1,1 @@
-"""Every use of the private parts of httpx 0.28 and 0.29, httpx2 2.18, and their httpcore."""
+"""Every use of the private parts of httpx, httpx2 and their httpcore. Each belongs to a named repair."""

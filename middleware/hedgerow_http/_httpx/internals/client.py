@@ -2,22 +2,34 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from hedgerow_http._client.patching import require, wrap
+from hedgerow import ConfigError
+from hedgerow.adapter import repairs
+from hedgerow_http._client.patching import wrap
 
 
-def transports(library: ModuleType, client: Any) -> list[object]:
-    versions = "2.18 or a later 2.x" if library.__name__ == "httpx2" else "0.28 or a later 0.x"
-    require(library.__name__, versions, client, "_transport_for_url", "_transport", "_mounts", "send")
-    return [client._transport, *client._mounts.values()]
+def transports(client: object) -> Iterator[tuple[dict[Any, Any], object]]:
+    """Each place that holds one of a client's transports, as a dict and a key. It needs no private name."""
+    for holder in (vars(client), *(each for each in vars(client).values() if isinstance(each, dict))):
+        for key, value in list(holder.items()):
+            if hasattr(value, "handle_request") or hasattr(value, "handle_async_request"):
+                yield holder, key
 
 
-def stand_before_transports(client: object, stand_in: Callable[[Callable[[Any], Any]], object]) -> None:
-    """Replacing the choice of transport, and no transport, keeps every mount, proxy and pool as it is."""
-    wrap(client, "_transport_for_url", lambda client, choose, url: stand_in(choose))
+def stand_before_transports(library: ModuleType, client: object, stand_in: Callable[..., object]) -> None:
+    """`stand_in` takes a function from a URL to its transport."""
+    if repairs.works(f"{library.__name__} mounts"):
+        # Replacing the choice of transport, and no transport, keeps every mount, proxy and pool as it is.
+        return wrap(client, "_transport_for_url", lambda client, choose, url: stand_in(choose))
+    # Copies of the client share its dict of mounts.
+    vars(client).update({name: each.copy() for name, each in vars(client).items() if isinstance(each, dict)})
+    if not (places := list(transports(client))):
+        raise ConfigError(f"this version of {library.__name__} cannot be intercepted: no transport was found")
+    for holder, key in places:
+        holder[key] = stand_in(lambda url, transport=holder[key]: transport)
 
 
 @functools.cache
@@ -27,8 +39,10 @@ def default_limit(library: ModuleType) -> object:
     return getattr(default and default.default, "read", NotImplemented)
 
 
-def files(stream: Any) -> list[Any]:
+def files(library: ModuleType, stream: Any) -> list[Any]:
     """What a streamed body reads from: the files of a multipart form, or the one file or iterator."""
+    if not repairs.works(f"{library.__name__} uploads"):
+        return [stream]  # which cannot be rewound
     if not hasattr(stream, "fields"):
         return [getattr(stream, "_stream", stream)]
     found = (getattr(field, "file", b"") for field in stream.fields)

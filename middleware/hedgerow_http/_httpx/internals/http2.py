@@ -1,10 +1,11 @@
 """Lets one request give up on an HTTP/2 connection without harming the others on it.
 
 In httpcore 1.0 and httpcore2 2.18:
-- a stream that is given up is never reset, so the server works on, and after 100 the connection is full;
+- a stream that is given up is never reset, so the server works on, and after 100 the connection is full
+  (https://github.com/encode/httpcore/issues/943);
 - a cancellation between two steps drops bytes that were taken for writing, which corrupts the connection;
 - a blocking read that times out fails every stream, and the wait for the turn to read has no limit;
-- threads can be given the same stream number.
+- threads can be given the same stream number (https://github.com/pydantic/httpx2/pull/1153).
 """
 
 import asyncio
@@ -18,16 +19,12 @@ import types
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
-from hedgerow_http._client.patching import require, wrap
+from hedgerow_http._client.patching import wrap
 from hedgerow_http._client.progress import LONGEST, current_progress, shrunk
 from hedgerow_http._httpx.internals.locks import wake_stranded
 
 _Result = TypeVar("_Result")
 
-_CONNECTION_PARTS = (
-    *("_h2_state", "_events", "_used_all_stream_ids", "_read_lock", "_read_exception", "_connection_error"),
-    *("_read_incoming_data", "_write_outgoing_data", "_write_exception", "_network_stream"),
-)
 _CANCEL = 0x8
 # A new connection takes about 100 steps without waiting. Code that never waits must still be cancelled.
 _MOST_STEPS = 256
@@ -39,17 +36,12 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _flushing: set[asyncio.Task[None]] = set()
 
 
-def probe(library: Any, versions: str) -> None:
-    connection = library.HTTP2Connection(library.Origin(b"https", b"", 443), None)
-    require(library.__name__, versions, connection, *_CONNECTION_PARTS)
-
-
 @types.coroutine
 def cancelled_only_in_waits(
     connection: Callable[[], object], awaitable: Awaitable[_Result]
 ) -> Generator[Any, None, _Result]:
     """Await, but hold a cancellation back until `awaitable` really waits on `connection()`, or ends."""
-    steps, spare = awaitable.__await__(), _MOST_STEPS
+    steps, steps_left = awaitable.__await__(), _MOST_STEPS
     thrown: BaseException | None = None
     held: asyncio.CancelledError | None = None
     task = asyncio.current_task()
@@ -58,7 +50,7 @@ def cancelled_only_in_waits(
         while True:
             waiting = steps.send(None) if thrown is None else _throw(steps, thrown, connection())
             thrown = None
-            if held is not None and (waiting is not None or (spare := spare - 1) <= 0):
+            if held is not None and (waiting is not None or (steps_left := steps_left - 1) <= 0):
                 if task.cancelling():  # else it came from a timeout inside, which has since ended
                     task.cancel()
                     task.uncancel()
@@ -66,8 +58,8 @@ def cancelled_only_in_waits(
             try:
                 yield waiting
             except asyncio.CancelledError as error:
-                # anyio's carry a message. They are for its own scopes, and it sends them until one arrives.
-                if error.args or spare <= 0 or (waiting is not None and waiting.cancelled()):
+                # A cancellation with a message is anyio's. It repeats them, so one is never held back.
+                if error.args or steps_left <= 0 or (waiting is not None and waiting.cancelled()):
                     thrown = error
                 else:
                     held = error
@@ -120,7 +112,7 @@ class _SharedState:
         self._locked(self.state.send_data, stream_id, data)
 
     def get_next_available_stream_id(self) -> int:
-        """A number is taken only once its headers are sent, so the lock is kept until its stream is open."""
+        """h2 gives the same number again until headers are sent with it, so keep the lock until then."""
         with self.lock:
             stream_id: int = self.state.get_next_available_stream_id()
             if self._opening is None and current_progress.get() is not None:
@@ -173,7 +165,7 @@ class _TurnToRead:
 
 
 def _limited(name: str, seconds: float | None) -> object:
-    """All that httpcore's reads and writes use of a request. None would switch the shared socket's mode."""
+    """A stand-in request that holds one timeout. Never None, which would switch the shared socket's mode."""
     return types.SimpleNamespace(extensions={"timeout": {name: seconds or LONGEST}})
 
 
@@ -199,13 +191,13 @@ def _read(library: Any, connection: Any, read: Callable[[object], Any], request:
                 connection._read_exception = None
                 connection._connection_error = connection._write_exception is not None
         if limit == own:
-            connection._used_all_stream_ids = True  # it has been silent that long, so it gets no more
+            connection._used_all_stream_ids = True  # a silent connection gets no new requests
             break
     raise library.ReadTimeout("timed out")
 
 
 def _write(connection: object, write: Callable[[object], None], request: Any) -> None:
-    """One that is cut short ends the connection, so it gets a while even when its own time is up."""
+    """A write that is cut short ends the connection, so it gets a second even when its time is up."""
     own = request.extensions.get("timeout", {}).get("write")
     write(_limited("write", shrunk(own, max(_time_left(), _SHORTEST_WRITE))))
 
@@ -230,16 +222,16 @@ class Stream:
         self._reads = self._shared.reads
 
     @property
-    def heard_nothing(self) -> bool:
+    def unanswered(self) -> bool:
         """Whether it was sent, and the connection has been silent since."""
         return self._id in self._shared.state.streams and self._shared.reads == self._reads
 
     def end(self, *, last: bool) -> None:
-        """httpcore is about to forget it. `last`: the connection is to close with its last stream."""
+        """Reset the stream if it is open. With `last`, the connection closes once it has no streams."""
         connection, state = self.connection, self._shared.state
         connection._used_all_stream_ids |= last
         self._shared.opened(self._id)
-        # A connection that has failed refuses all of this, and needs none of it.
+        # These steps raise on a connection that has failed, which needs no clean-up.
         with contextlib.suppress(Exception):
             with self._shared.lock:
                 for event in connection._events.get(self._id, ()):  # unread data holds the shared window

@@ -1,16 +1,20 @@
 """Wakes the tasks that a cancellation has stranded on the locks of an async connection.
 
 Before anyio 4.14, a waiter that is cancelled stays in the queue until it next runs. If the lock is released
-and asked for meanwhile, the newcomer queues behind it, and nobody wakes it or any that follow.
+and asked for meanwhile, the newcomer queues behind it, and nobody wakes it or any that follow:
+https://github.com/agronholm/anyio/pull/1145
 """
 
 import asyncio
 from typing import Any
 
+from hedgerow.adapter import repairs
+
 
 def wake_stranded(connection: Any) -> None:
     """Call it once the cancelled task has run. With a later anyio it finds nothing to do."""
-    while connection is not None:
+    library = type(connection).__module__.partition(".")[0]
+    while connection is not None and f"{library} locks" not in repairs.left_off:
         for part in vars(connection).values():
             lock, places = getattr(part, "_anyio_lock", None), getattr(part, "_anyio_semaphore", None)
             if lock is not None and not lock.locked() and lock.statistics().tasks_waiting:

@@ -3,9 +3,10 @@
 - The pool does not say when a request waits in it, or which connection it got.
 - httpcore 1.0 loses a place for good if a request times out or is cancelled just as it gets a connection,
   or is cancelled as it closes its response. Either version loses one to a transport that is cancelled
-  while it holds a response.
+  while it holds a response: https://github.com/encode/httpcore/issues/1093
 - The blocking pool starts its limit again each time another thread takes the connection, and applies the
   connect limit to each address of a name.
+- No timeout ends a response that trickles: https://github.com/encode/httpx/issues/1450
 """
 
 import asyncio
@@ -18,28 +19,24 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hedgerow_http._client.patching import require
-from hedgerow_http._client.progress import GIVE_WAY_SECONDS, Progress, current_progress, shrunk
+from hedgerow.adapter import repairs
+from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
 from hedgerow_http._client.sockets import SocketDeadline, connect_within
 from hedgerow_http._httpx.internals import http2
 
-_LIBRARIES = {"httpcore": "1.0.9 or a later 1.x", "httpcore2": "2.18 or a later 2.x"}
-_POOL_PARTS = (
-    *("_requests", "_connections", "_optional_thread_lock", "_network_backend", "_http1", "_http2"),
-    *("_assign_requests_to_connections", "_close_connections"),
-)
+_LIBRARIES = ("httpcore", "httpcore2")
 # How many of a user's transports may wrap one another.
 _DEEPEST = 8
 
 _watching = threading.Lock()
 
 
-class PoolProgress(Progress):
+class HttpcoreProgress(AttemptProgress):
     pool: Any = None
     url: Any = None
     deadline: SocketDeadline | None = None  # for a blocking attempt
-    closed_by_others = False  # a user's transport may return the connection before the deadline lets go
-    entry: "weakref.ref[Any] | None" = None  # in the pool's list; it refers to this
+    closed_by_others = False  # a user's transport may close the response, which frees its socket
+    entry: "weakref.ref[Any] | None" = None  # in the pool's list; weak, as it refers back to this
 
     def connection(self) -> object:
         return getattr(self.entry and self.entry(), "connection", None)
@@ -65,22 +62,30 @@ def _library_of(pool: object) -> Any:
     return None
 
 
-def probe(pool: Any) -> None:
+def may_multiplex(pool: Any) -> bool:
+    return not repairs.works(f"{_library_of(pool).__name__} pool") or bool(pool._http2)
+
+
+def repairable(pool: Any) -> bool:
     library = _library_of(pool)
-    require(library.__name__, _LIBRARIES[library.__name__], pool, *_POOL_PARTS)
-    if pool._http2:
-        http2.probe(library, _LIBRARIES[library.__name__])
+    if not repairs.works(f"{library.__name__} pool"):
+        return False
+    if pool._http2 and isinstance(pool, library.AsyncConnectionPool):
+        repairs.check(f"{library.__name__} locks")
+    return not pool._http2 or repairs.works(f"{library.__name__} HTTP/2")
 
 
 def watch(pool: Any) -> bool:
-    """Say whether it may speak HTTP/2."""
+    """Have the pool report to the current attempt. False if it cannot."""
+    if not repairable(pool):
+        return False
     if not isinstance(pool._requests, _Queue):
         with _watching, pool._optional_thread_lock:
             if not isinstance(pool._requests, _Queue):
                 pool._requests = queue = _Queue(pool)
                 if queue.blocking:
                     pool._network_backend = _Backend(pool._network_backend, queue.library)
-    return bool(pool._http2)
+    return True
 
 
 class _Queue(list[Any]):
@@ -94,14 +99,14 @@ class _Queue(list[Any]):
 
     def append(self, entry: Any) -> None:
         progress = current_progress.get()
-        if isinstance(progress, PoolProgress) and progress.stage != "answered":
+        if isinstance(progress, HttpcoreProgress) and progress.stage != "answered":
             entry.hedgerow_place = _Place(self, entry, progress)
         super().append(entry)
 
     def remove(self, entry: Any) -> None:
         if place := vars(entry).pop("hedgerow_place", None):
             place.entry = None
-        with contextlib.suppress(ValueError):  # a repair came first
+        with contextlib.suppress(ValueError):  # `_reclaim` has removed it already
             super().remove(entry)
 
 
@@ -127,14 +132,13 @@ class _Place:
     _stream: http2.Stream | None = None
     _before_tls: Any = None
 
-    def __init__(self, queue: _Queue, entry: Any, progress: PoolProgress) -> None:
+    def __init__(self, queue: _Queue, entry: Any, progress: HttpcoreProgress) -> None:
         self.entry, self.progress, self._queue = entry, progress, queue
         self._task = None if queue.blocking else asyncio.current_task()
         request = entry.request
         self._users_trace = request.extensions.get("trace")
         request.extensions = {**request.extensions, "trace": self._trace if queue.blocking else self._atrace}
-        if queue.blocking:
-            entry.wait_for_connection = self._wait_for_connection
+        entry.wait_for_connection = self._wait_for_connection if queue.blocking else self._await_connection
         progress.pool, progress.url, progress.entry = queue.pool(), request.url, weakref.ref(entry)
         progress.queued()
 
@@ -153,7 +157,13 @@ class _Place:
             else:
                 if self.progress.overtaken:
                     time.sleep(GIVE_WAY_SECONDS)
+                self.progress.ready()
                 return connection
+
+    async def _await_connection(self, timeout: float | None = None) -> Any:
+        connection = await type(self.entry).wait_for_connection(self.entry, timeout)
+        self.progress.ready()
+        return connection
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:
         if step := _steps(event):
@@ -187,11 +197,13 @@ class _Place:
             arguments["timeout"] = shrunk(arguments.get("timeout"), self.progress.time_left())
 
     def _connected(self, details: dict[str, Any]) -> None:
+        self.progress.ready()
         self._before_tls = details["return_value"]
         if self.progress.pool._http1:  # else other requests may be waiting to share it
             self._hold(self._before_tls)
 
     def _secured(self, details: dict[str, Any]) -> None:
+        self.progress.ready()
         self._hold(None)
 
     def _multiplexing(self, details: dict[str, Any]) -> None:
@@ -200,6 +212,7 @@ class _Place:
     def _sending(self, details: dict[str, Any]) -> None:
         request, progress, library = details["request"], self.progress, self._queue.library
         if request.method == b"CONNECT" and self.entry.request.method != b"CONNECT":
+            progress.connecting()  # through a proxy's tunnel
             return self._hold(getattr(self._connection(), "_network_stream", None))
         if "stream_id" in details:
             self._multiplexing(details)
@@ -208,7 +221,7 @@ class _Place:
                 raise library.ConnectionNotAvailable
         else:
             self._hold(getattr(self._connection(), "_network_stream", None))
-            if not progress.closed_by_others:  # nothing more is to be heard, and tracing is not free
+            if not progress.closed_by_others:  # no later event matters, and each costs time
                 request.extensions["trace"] = self._users_trace
         if progress.time_left() <= 0:
             raise library.ConnectTimeout("timed out")
@@ -222,7 +235,7 @@ class _Place:
         if stream is None or self.entry is None:
             return
         pool, pooled = self.progress.pool, self.entry.connection
-        silent = self.progress.attempt.time_left() <= 0 and stream.heard_nothing
+        silent = self.progress.attempt.time_left() <= 0 and stream.unanswered
         with pool._optional_thread_lock:
             if silent and pooled in pool._connections:
                 pool._connections.remove(pooled)
@@ -248,7 +261,7 @@ def _steps(event: str) -> Any:
     return _STEPS.get(event.partition(".")[2])
 
 
-def _reclaim(progress: PoolProgress, stale: bool) -> list[Any]:
+def _reclaim(progress: HttpcoreProgress, stale: bool) -> list[Any]:
     """Take back what a failed attempt still holds. Give the connections that are to be closed."""
     pool, url = progress.pool, progress.url
     with pool._optional_thread_lock:
@@ -268,13 +281,13 @@ def _reclaim(progress: PoolProgress, stale: bool) -> list[Any]:
         return [*unwanted, *pool._assign_requests_to_connections()]
 
 
-def repair(progress: PoolProgress, error: BaseException) -> None:
+def repair(progress: HttpcoreProgress, error: BaseException) -> None:
     stale = progress.fail(error)
     if progress.pool is not None:
         progress.pool._close_connections(_reclaim(progress, stale))
 
 
-async def repair_async(progress: PoolProgress, error: BaseException) -> None:
+async def repair_async(progress: HttpcoreProgress, error: BaseException) -> None:
     stale = progress.fail(error)
     if progress.pool is not None:
         await progress.pool._close_connections(_reclaim(progress, stale))
