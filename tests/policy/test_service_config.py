@@ -93,9 +93,6 @@ MISTAKES = [
     (config(entry(retrying()), entry(method="")), "methodConfig[1].name[0] names 'witness.Witness/*' again"),
     (config(entry(service=None), entry(service="")), "methodConfig[1].name[0] names '*' again"),
     (config(entry(service=None, method="Get")), "methodConfig[0].name[0] has a method but no service"),
-    (config(entry(method="*")), "methodConfig[0].name[0].method cannot be '*'"),
-    (config(entry(service="GET ")), "methodConfig[0].name[0] must be a service"),
-    (config(entry(service="/a.B")), "methodConfig[0].name[0] must be a service"),
     (config(entry(service=7)), "methodConfig[0].name[0].service must be a string"),
     (config({"name": {}}), "methodConfig[0].name must be an array"),
     (config({"name": [], "timeout": 5}), "methodConfig[0].timeout must be a string of seconds"),
@@ -108,3 +105,15 @@ MISTAKES = [
 @pytest.mark.parametrize(("document", "start"), MISTAKES, ids=[start for _, start in MISTAKES])
 def test_one_invalid_field_voids_the_config(refusal, document, start):
     assert refusal(document).startswith(start)
+
+
+@pytest.mark.parametrize(
+    "name", [{"method": "*"}, {"service": "a.B."}, {"service": "/a.B"}, {"service": "GET "}]
+)
+def test_a_name_that_can_match_no_method_is_left_out_with_a_warning(load, caplog, name):
+    loaded = load(config(entry(retrying(), **name), entry(method="Read", timeout="7s")))
+    assert {pattern: policy.timeout for pattern, policy in loaded.items()} == {
+        f"{SERVICE}/Read": 7,
+        "*": None,
+    }
+    assert "methodConfig[0].name[0], which can match no method" in caplog.text

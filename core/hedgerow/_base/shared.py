@@ -1,5 +1,6 @@
 """The state that calls share within a process. It is forgotten after a fork."""
 
+import _thread
 import os
 import threading
 import weakref
@@ -58,16 +59,48 @@ def reset() -> None:
         state.reset()
 
 
-def _after_fork() -> None:
+def _start_afresh() -> None:
     # Any lock may have been held by a thread that the child does not have.
     global _lock
     _lock = threading.Lock()
     reset()
 
 
-def on_fork(callback: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=callback)
+def _process() -> object:
+    """Changes with a fork, and when gevent patches threads. Neither leaves older locks and threads usable."""
+    return os.getpid(), _thread.get_ident
 
 
-on_fork(_after_fork)
+_state_of = _threads_of = _process()
+_noticing: dict[object, Any] = {}  # one for each process, so that none is inherited locked
+_resets: list[Callable[[], None]] = [_start_afresh]
+_resumes: list[Callable[[], None]] = []
+
+# For what drops the state of the process before. It must start no thread.
+on_fork = _resets.append
+# For what restarts background work. It waits for the first use, as a new worker may yet patch threads.
+after_fork = _resumes.append
+
+
+def _drop_inherited_state() -> None:
+    global _state_of
+    if _state_of != _process():
+        _state_of = _process()
+        for callback in _resets:
+            callback()
+
+
+def notice_fork() -> None:
+    """Called wherever the application comes in, since uWSGI's forks run none of Python's hooks."""
+    global _threads_of
+    if _threads_of != (process := _process()):
+        with _noticing.setdefault(process, threading.RLock()):
+            if _threads_of != process:
+                _drop_inherited_state()
+                _threads_of = process
+                for callback in _resumes:
+                    callback()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_state)

@@ -10,6 +10,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from hedgerow._base.errors import ConfigError
+from hedgerow._base.shared import notice_fork
 from hedgerow._base.validation import check_flag
 from hedgerow._calling.route import Operation, Route
 from hedgerow._policy.patterns import Match, Policies, PolicySource, PolicyTable, refuse_async_fallback
@@ -84,6 +85,7 @@ class Client:
                 waiter.wake()
 
     def route(self, operation: Operation, path: str | None, changes: Mapping[str, Any] | None) -> Route:
+        notice_fork()
         table = self._source.table
         if not changes:
             pattern = None if path is None else table.for_http(operation.name, path).pattern

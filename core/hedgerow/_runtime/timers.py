@@ -49,20 +49,22 @@ class _Timers:
                 self._sweep_at = max(2 * len(self._heap), _LEAST_SWEEP)
             heapq.heappush(self._heap, (due, next(self._order), timer))
             if not self._running:
-                threading.Thread(target=self._run, name="hedgerow-timers", daemon=True).start()
+                threading.Thread(
+                    target=self._run, args=[self._changed], name="hedgerow-timers", daemon=True
+                ).start()
                 self._running = True
             elif due < self._wakes_at:
                 self._changed.notify()
         return timer
 
-    def _run(self) -> None:
-        while (timer := self._next_due()) is not None:
+    def _run(self, changed: threading.Condition) -> None:
+        while (timer := self._next_due(changed)) is not None:
             _fire(timer)
 
-    def _next_due(self) -> Timer | None:
-        with self._changed:
+    def _next_due(self, changed: threading.Condition) -> Timer | None:
+        with changed:
             idle = False
-            while True:
+            while changed is self._changed:  # a thread from before gevent's patch outlives the reset
                 heap, now = self._heap, real_now()
                 while heap and heap[0][2].callback is None:
                     heapq.heappop(heap)
@@ -75,7 +77,8 @@ class _Timers:
                 idle = not heap
                 # Waking now and then notices cancelled timers, so that cancelling needs no lock.
                 self._wakes_at = min(heap[0][0], now + _IDLE_SECONDS) if heap else now + _IDLE_SECONDS
-                self._changed.wait(self._wakes_at - now)
+                changed.wait(self._wakes_at - now)
+        return None
 
 
 def _fire(timer: Timer) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from hedgerow._base import clock
+from hedgerow._base.shared import notice_fork
 from hedgerow._runtime import alarm, timers, workers
 from hedgerow._runtime.timers import Timer, from_finalizer
 
@@ -19,6 +20,7 @@ def now() -> float:
 
 def call_later(seconds: float, callback: Callable[[], object]) -> Timer:
     """Run `callback`, which must not block, on the one timer thread. The result has a `cancel()`."""
+    notice_fork()
     return timers.call_later(min(seconds, clock.LONGEST), callback)
 
 

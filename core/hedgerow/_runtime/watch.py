@@ -1,4 +1,4 @@
-"""`load`, and the policies that follow their file. The file is read on a worker thread, never by a call."""
+"""`load`, and the policies that follow their file. Calls read it only once, after a fork."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, overload
 
 from hedgerow._base.errors import ConfigError
-from hedgerow._base.shared import on_fork
+from hedgerow._base.shared import after_fork, notice_fork
 from hedgerow._base.validation import check_flag
 from hedgerow._policy import files
 from hedgerow._policy.patterns import PolicySource, PolicyTable
@@ -58,6 +58,7 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
     """The watch ends when neither the program nor a client holds this any longer."""
 
     def __init__(self, file: Path, good: _Contents | None = None) -> None:
+        notice_fork()
         self._file = file
         self._good = good or _Contents.of(file)
         super().__init__(PolicyTable(files.parse(file, self._good.data)))
@@ -69,9 +70,11 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
         _look_later(weakref.ref(self))
 
     def __getitem__(self, pattern: str) -> Policy:
+        notice_fork()
         return self.table.matches[pattern].policy
 
     def __iter__(self) -> Iterator[str]:
+        notice_fork()
         return iter(self.table.matches)
 
     def __len__(self) -> int:
@@ -150,7 +153,10 @@ _watched: weakref.WeakValueDictionary[int, WatchedPolicies] = weakref.WeakValueD
 
 def _resume_in_child() -> None:
     for watched in list(_watched.values()):
+        # Nobody has looked since the fork, and the first call must not go by an old policy.
+        for _ in range(1 + _SETTLED):
+            watched._look()
         _look_later(weakref.ref(watched))
 
 
-on_fork(_resume_in_child)
+after_fork(_resume_in_child)

@@ -12,7 +12,14 @@ Job = Callable[[], object]
 
 # The inbox of each idle thread. Whoever removes an inbox from here decides what that thread does next.
 _idle: list[queue.SimpleQueue[Job]] = []
-on_fork(_idle.clear)
+
+
+def _forget_threads() -> None:
+    global _idle
+    _idle = []  # a new list, which a thread from before gevent's patch will not join
+
+
+on_fork(_forget_threads)
 
 
 def submit(job: Job) -> None:
@@ -21,21 +28,21 @@ def submit(job: Job) -> None:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
-        threading.Thread(target=_work, args=[inbox], name="hedgerow-attempt", daemon=True).start()
+        threading.Thread(target=_work, args=[inbox, _idle], name="hedgerow-attempt", daemon=True).start()
     inbox.put(job)
 
 
-def _work(inbox: queue.SimpleQueue[Job]) -> None:
+def _work(inbox: queue.SimpleQueue[Job], idle: list[queue.SimpleQueue[Job]]) -> None:
     job = inbox.get()
     while True:
         job()
         del job
-        _idle.append(inbox)
+        idle.append(inbox)
         try:
             job = inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             try:
-                _idle.remove(inbox)
+                idle.remove(inbox)
                 return
             except ValueError:  # a job is on its way
                 job = inbox.get()

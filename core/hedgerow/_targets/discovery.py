@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from hedgerow._base import clock
 from hedgerow._base.errors import ConfigError
-from hedgerow._base.shared import on_fork
+from hedgerow._base.shared import after_fork, notice_fork
 from hedgerow._base.validation import check_count
 from hedgerow._runtime import timers, workers
 from hedgerow._targets.target import MOST_REPLICAS
@@ -20,8 +20,8 @@ Resolver = Callable[[], Iterable[str]]
 
 # The seconds between two lookups.
 REFRESH = 2.0
-# How long calls wait for the very first answer.
-_FIRST_ANSWER = 5.0
+# How long calls wait for the very first answer, and in a forked child, whose addresses may be old.
+_FIRST_ANSWER, _FIRST_IN_CHILD = 5.0, 0.25
 # A lookup that hangs keeps its thread. Others go on beside it, up to this many.
 _MOST_LOOKUPS = 4
 
@@ -40,6 +40,7 @@ class Replicas:
         self.addresses: tuple[str, ...] = ()
         self.fixed = not callable(source)
         self._resolver: Resolver | None = None
+        self._first_answer_by = 0.0
         # The one address that stands for them all, if there is one.
         self.known_as = f"{source.name}:{source.port}" if isinstance(source, Dns) else None
         if not callable(source):
@@ -49,7 +50,7 @@ class Replicas:
         if inspect.iscoroutinefunction(source):
             raise ConfigError("replicas must be a list or a plain function, since it is asked on a thread")
         self._resolver = source
-        self._first_answer_by = clock.real_now() + _FIRST_ANSWER
+        notice_fork()
         self._begin()
         _refreshing.add(self)
 
@@ -61,7 +62,7 @@ class Replicas:
 
     def is_ready(self, address: str) -> bool:
         """False while the connection to this replica is known to be down. It must not block."""
-        return True
+        return not self._first_answer_by or clock.real_now() >= self._first_answer_by
 
     def changed(self) -> None:
         """Called on a lookup's thread, after `addresses` has been replaced."""
@@ -84,6 +85,7 @@ class Replicas:
         return tuple(dict.fromkeys(given))
 
     def _begin(self) -> None:
+        self._first_answer_by = clock.real_now() + (_FIRST_IN_CHILD if self.addresses else _FIRST_ANSWER)
         self._lock = threading.Lock()
         self._lookups = self._asked = self._heard = 0
         self._problem: str | None = None
@@ -136,7 +138,7 @@ def _resume_in_child() -> None:
         replicas._begin()
 
 
-on_fork(_resume_in_child)
+after_fork(_resume_in_child)
 
 
 @dataclasses.dataclass(frozen=True)
