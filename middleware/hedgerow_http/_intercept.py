@@ -45,6 +45,8 @@ def intercept_client(
     Raises:
         ConfigError: A setting cannot be used, or the client or its library's version is not supported.
     """
+    if undo := getattr(client, "__dict__", {}).get("_hedgerow_undo"):  # of `hedgerow.instrument`
+        undo(client)
     if _DESCRIBE in getattr(client, "__dict__", ()):
         raise ConfigError("this client is already intercepted; a second layer would multiply its retries")
     settings = Settings(policy, replicas, target, call_spans, tracer_provider, meter_provider)

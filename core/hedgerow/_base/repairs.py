@@ -78,6 +78,16 @@ REPAIRS = {
         "a failed response is read whole or, if streamed, holds its connection while its call waits",
         {"urllib3.response": "_original_response HTTPResponse.read1"},
     ),
+    "botocore sockets": Repair(
+        "a deadline ends a call only between its attempts",
+        {
+            "botocore.client": "_endpoint http_session",
+            "botocore.httpsession": "URLLib3Session._setup_ssl_cert",
+            "urllib3": "HTTPConnectionPool._get_conn HTTPConnectionPool._put_conn",
+            "urllib3.connectionpool": "pool",
+            "urllib3.connection": "HTTPConnection._new_conn",
+        },
+    ),
     "aiohttp base URL": Repair(
         "requests to a base_url are not spread over replicas, and each redirect gets the timeout anew",
         {"aiohttp.client": "_base_url"},

@@ -30,12 +30,20 @@ class NoChannel(Exception):
     """An attempt has nothing to be sent on."""
 
 
+def undo_instrument(channel: AnyChannel) -> None:
+    """A policy that is given by hand replaces that of `hedgerow.instrument`."""
+    for layer in layers(channel):
+        if undo := getattr(layer, "__dict__", {}).get("_hedgerow_undo"):
+            undo(layer)
+
+
 class Subchannel(Generic[Channel]):
     """One replica's channel."""
 
     def __init__(self, channel: Channel) -> None:
         if any(isinstance(layer, Ours) for layer in layers(channel)):
             raise ConfigError(TWICE)
+        undo_instrument(channel)
         self.channel = channel
         self.core = Core(channel)
         self.attempts = 0  # that use it, counted only where replicas change

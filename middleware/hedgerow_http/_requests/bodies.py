@@ -11,7 +11,7 @@ from hedgerow import DeadlineExceeded
 from hedgerow.adapter import from_finalizer, now
 from hedgerow_http._client.patching import mixed
 from hedgerow_http._client.sender import READ_AHEAD_BYTES, READ_AHEAD_SECONDS, HttpSender, StreamedBody
-from hedgerow_http._requests.internals import Urllib3Progress
+from hedgerow_http._urllib3.internals import Urllib3Progress
 
 _AS_REQUESTS_RAISES: dict[type[Exception], type[Exception]] = {
     urllib3.exceptions.ProtocolError: requests.exceptions.ChunkedEncodingError,

@@ -35,6 +35,7 @@ from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._requests import internals
 from hedgerow_http._requests.bodies import ReadAhead, WatchedBody
+from hedgerow_http._urllib3.internals import Urllib3Progress
 
 _SEND_OPTIONS = ("stream", "timeout", "verify", "cert", "proxies")
 _LOST = (requests.ConnectionError, requests.exceptions.ChunkedEncodingError)
@@ -96,7 +97,7 @@ class _Sender(HttpSender, BlockingSender):
         limits = tuple(shrunk(self._step_limit if own is None else own, left) for own in (connect, read))
         return self._options.get("timeout") if limits == self._own_limits else limits
 
-    def _prepare(self, progress: internals.Urllib3Progress) -> tuple[BaseAdapter, PreparedRequest]:
+    def _prepare(self, progress: Urllib3Progress) -> tuple[BaseAdapter, PreparedRequest]:
         if progress.attempt.number > 1 and self._rewind is not None:
             self._rewind()
         request = self._request.copy()
@@ -125,7 +126,7 @@ class _Sender(HttpSender, BlockingSender):
                 request.headers = signed.headers
 
     def send(self, attempt: Attempt) -> Reply:
-        progress, response, streaming = internals.Urllib3Progress(attempt), None, False
+        progress, response, streaming = Urllib3Progress(attempt), None, False
         adapter, request = self._prepare(progress)
         # Many adapters put a default of their own in place of None, or expect the caller's number.
         timeout = (

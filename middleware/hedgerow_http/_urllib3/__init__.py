@@ -1,0 +1,1 @@
+"""What the adapters for requests and botocore share."""
