@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -59,21 +60,16 @@ def reset() -> None:
         state.reset()
 
 
-def _start_afresh() -> None:
-    # Any lock may have been held by a thread that the child does not have.
-    global _lock
-    _lock = threading.Lock()
-    reset()
-
-
 def _process() -> object:
     """Changes with a fork, and when gevent patches threads. Neither leaves older locks and threads usable."""
     return os.getpid(), _thread.get_ident
 
 
-_state_of = _threads_of = _process()
+_state_of = _process()
+# uWSGI forks while another thread may hold the GIL, and that worker hangs. So none starts before a first use.
+_threads_of = None if "uwsgi" in sys.modules else _state_of
 _noticing: dict[object, Any] = {}  # one for each process, so that none is inherited locked
-_resets: list[Callable[[], None]] = [_start_afresh]
+_resets: list[Callable[[], None]] = [reset]
 _resumes: list[Callable[[], None]] = []
 
 # For what drops the state of the process before. It must start no thread.
@@ -83,9 +79,10 @@ after_fork = _resumes.append
 
 
 def _drop_inherited_state() -> None:
-    global _state_of
+    global _state_of, _lock
     if _state_of != _process():
-        _state_of = _process()
+        # Any lock may have been held by a thread that the child does not have.
+        _state_of, _lock = _process(), threading.Lock()
         for callback in _resets:
             callback()
 
@@ -100,6 +97,13 @@ def notice_fork() -> None:
                 _threads_of = process
                 for callback in _resumes:
                     callback()
+
+
+def may_start_threads() -> bool:
+    """If not, the callbacks of `after_fork` will run at the first use."""
+    if _threads_of is not None:
+        notice_fork()
+    return _threads_of is not None
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, overload
 
 from hedgerow._base.errors import ConfigError
-from hedgerow._base.shared import after_fork, notice_fork
+from hedgerow._base.shared import after_fork, may_start_threads, notice_fork
 from hedgerow._base.validation import check_flag
 from hedgerow._policy import files
 from hedgerow._policy.patterns import PolicySource, PolicyTable
@@ -58,7 +58,6 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
     """The watch ends when neither the program nor a client holds this any longer."""
 
     def __init__(self, file: Path, good: _Contents | None = None) -> None:
-        notice_fork()
         self._file = file
         self._good = good or _Contents.of(file)
         super().__init__(PolicyTable(files.parse(file, self._good.data)))
@@ -66,8 +65,9 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
         self._looks = 0  # since that changed
         self._judged = True
         self._refused = False
+        if may_start_threads():
+            _look_later(weakref.ref(self))
         _watched[id(self)] = self
-        _look_later(weakref.ref(self))
 
     def __getitem__(self, pattern: str) -> Policy:
         notice_fork()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from hedgerow._base import clock
 from hedgerow._base.errors import ConfigError
-from hedgerow._base.shared import after_fork, notice_fork
+from hedgerow._base.shared import after_fork, may_start_threads, notice_fork
 from hedgerow._base.validation import check_count
 from hedgerow._runtime import timers, workers
 from hedgerow._targets.target import MOST_REPLICAS
@@ -50,8 +50,8 @@ class Replicas:
         if inspect.iscoroutinefunction(source):
             raise ConfigError("replicas must be a list or a plain function, since it is asked on a thread")
         self._resolver = source
-        notice_fork()
-        self._begin()
+        if may_start_threads():
+            self._begin()
         _refreshing.add(self)
 
     def normalize(self, address: object) -> str:
@@ -74,6 +74,7 @@ class Replicas:
     @property
     def pending(self) -> bool:
         """Whether a call that finds no replica ready is to wait: for the first answer, or a connection."""
+        notice_fork()
         return self._resolver is not None and clock.real_now() < self._first_answer_by
 
     def _checked(self, addresses: Iterable[str]) -> tuple[str, ...]:

@@ -142,7 +142,7 @@ class RedisStore:
         if self._inspects and (changes := self._settings_to_change()):
             raise ConfigError(
                 "store: this Redis can forget keys, which would then run again. "
-                f"Set {' and '.join(changes)}, or pass accept_loss=True"
+                f"Set {' and '.join(changes)}, or pass accept_loss=True where you cannot, as on ElastiCache"
             )
         self._connected = True
 
