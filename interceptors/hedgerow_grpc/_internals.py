@@ -26,6 +26,11 @@ def means_closed(error: Exception) -> bool:
     return isinstance(error, ValueError) and str(error).startswith("Cannot invoke RPC")
 
 
+def is_understood(kind: type) -> bool:
+    """Whether channels of this kind are built as we expect."""
+    return repairs.works("grpc.aio channel" if issubclass(kind, grpc.aio.Channel) else "grpc channel")
+
+
 def _wrappers(channel: object) -> Iterator[object]:
     while channel is not None:
         yield channel
@@ -48,21 +53,17 @@ def holds_interceptors(channel: object) -> bool:
 
 def is_plain(channel: AnyChannel) -> bool:
     """Whether only grpcio's own code runs when a call is started on it."""
-    visible = repairs.works("grpc inner interceptors")
-    return visible and type(channel).__module__ in _PLAIN_MODULES and not holds_interceptors(channel)
+    kind = type(channel)
+    return is_understood(kind) and kind.__module__ in _PLAIN_MODULES and not holds_interceptors(channel)
 
 
 class Core:
     """The C channel under a channel. One that grpcio did not make has none, and is always ready."""
 
     def __init__(self, channel: object) -> None:
-        *outer, bottom = _wrappers(channel)
-        usable = repairs.works(
-            "grpc.aio address" if isinstance(channel, grpc.aio.Channel) else "grpc channel"
-        )
-        self._core: Any = bottom if usable and type(bottom).__module__ == "grpc._cython.cygrpc" else None
-        own = (each for each in (*outer, bottom) if type(each).__module__.startswith("grpc.aio"))
-        self._aio: Any = next(own, None)
+        wrappers = {type(each).__module__: each for each in _wrappers(channel)}
+        self._core: Any = wrappers.get("grpc._cython.cygrpc") if is_understood(type(channel)) else None
+        self._aio: Any = next((each for name, each in wrappers.items() if name.startswith("grpc.aio")), None)
 
     def state(self, try_to_connect: bool = False) -> State:
         """A blocking channel tells its state only to subscribers, at the cost of a thread."""

@@ -79,7 +79,8 @@ class ClientInterceptor(
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        repairs.check("grpc channel", "grpc closed channel")
+        repairs.works("grpc channel")
+        repairs.works("grpc closed channel")
         client = Client(
             policy,
             blocking=True,

@@ -10,8 +10,8 @@ from typing import ClassVar, Generic, TypeVar
 import grpc
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Attempt, Dns, Replicas, Resolver, call_later, in_thread, repairs
-from hedgerow_grpc._internals import AnyChannel, Core, State, is_plain, layers
+from hedgerow.adapter import Attempt, Dns, Replicas, Resolver, call_later, in_thread
+from hedgerow_grpc._internals import AnyChannel, Core, State, is_plain, is_understood, layers
 
 Channel = TypeVar("Channel", bound=AnyChannel)
 
@@ -61,9 +61,7 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
         channel: Channel | Sequence[Channel] | Callable[[str], Channel],
         replicas: Sequence[str] | Resolver | None,
     ) -> None:
-        repairs.check(
-            "grpc inner interceptors", "grpc channel" if self.kind is grpc.Channel else "grpc.aio address"
-        )
+        is_understood(self.kind)
         self.lock = threading.RLock()
         self.current: dict[str, Subchannel[Channel]] = {}  # replaced, never changed
         self.closed = False

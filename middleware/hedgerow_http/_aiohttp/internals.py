@@ -27,7 +27,7 @@ def take_over(
     session: aiohttp.ClientSession, request: Callable[..., Any], trace: aiohttp.TraceConfig
 ) -> None:
     wrap(session, "_request", request)
-    repairs.check("aiohttp fallback")
+    repairs.works("aiohttp fallback")
     if repairs.works("aiohttp pool"):
         # The public `trace_configs` is the caller's own list, which other sessions may share.
         session._trace_configs = [*session.trace_configs, trace]

@@ -271,7 +271,7 @@ class _Transport:
 
 
 def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Settings) -> HttpClient:
-    repairs.check(f"{library.__name__} uploads")
+    repairs.works(f"{library.__name__} uploads")
     for holder, key in internals.transports(client):
         for each in pool.pools_behind(holder[key]):
             pool.repairable(each)

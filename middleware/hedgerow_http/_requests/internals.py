@@ -1,4 +1,4 @@
-"""Every use of the private parts of requests: the repairs "urllib3 pool" and "urllib3 read-ahead"."""
+"""Every use of the private parts of requests. Each belongs to a named repair."""
 
 import io
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def watch(adapter: object) -> bool:
     if not isinstance(adapter, requests.adapters.HTTPAdapter):
         return False
     wrap(adapter, "build_connection_pool_key_attributes", _pool_key, weak=True)
-    if watched := repairs.works("urllib3 pool"):
+    if watched := repairs.works("urllib3 pool") and repairs.works("requests adapters"):
         wrap(adapter, "get_connection_with_tls_context", _find_pool, weak=True)
     return watched
 

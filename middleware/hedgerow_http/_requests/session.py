@@ -289,7 +289,8 @@ class _Session(requests.Session):
 
 
 def intercept(session: requests.Session, settings: Settings) -> HttpClient:
-    repairs.check("urllib3 pool", "urllib3 read-ahead")
+    for repair in ("urllib3 pool", "requests adapters", "urllib3 read-ahead"):
+        repairs.works(repair)
     for adapter in session.adapters.values():
         _refuse_own_retries(adapter)
     vars(session)["_hedgerow"] = ours = HttpClient(settings, blocking=True, has_limits=False)

@@ -71,7 +71,7 @@ def repairable(pool: Any) -> bool:
     if not repairs.works(f"{library.__name__} pool"):
         return False
     if pool._http2 and isinstance(pool, library.AsyncConnectionPool):
-        repairs.check(f"{library.__name__} locks")
+        repairs.works(f"{library.__name__} locks")
     return not pool._http2 or repairs.works(f"{library.__name__} HTTP/2")
 
 
