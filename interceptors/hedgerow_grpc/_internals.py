@@ -157,8 +157,7 @@ class WriteQueue(asyncio.Queue[object]):
 class HalfClosable:
     """grpcio's wrapper of an intercepted asyncio call reads this flag of the call before each write."""
 
-    def _half_closed(self) -> bool:
-        raise NotImplementedError
+    _half_closed: Callable[[], bool]
 
     @property
     def _done_writing_flag(self) -> bool:

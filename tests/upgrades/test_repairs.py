@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
+import hedgerow
 from hedgerow import Policy
 from hedgerow._base.repairs import MINIMUM, REPAIRS, works
 from hedgerow_http._client.progress import AttemptProgress
-from tests.support import adapters
+from tests.support import Stopwatch, adapters
 from tests.support.pools import PoolServer
 from tests.support.witness import DOWN, HANG, OK, GrpcWitness, HttpWitness, Step
 from tests.upgrades.renamed import ROOT
@@ -92,3 +93,16 @@ async def test_a_hook_that_is_lost_unnoticed_repeats_no_write(adapter, connect, 
     client = connect(Policy(attempt_timeout=0.5))
     assert [(await client.write()).answer, (await client.write()).answer] == ["error", "error"]
     assert witness.count == 2
+
+
+async def test_the_minimum_alone_retries_keeps_the_deadline_and_makes_spans(
+    connect, witness, spans, monkeypatch
+):
+    monkeypatch.setattr("hedgerow._base.repairs.works", lambda repair: False)
+    witness.script(DOWN, OK, HANG)
+    client = connect(Policy(timeout=20))
+    assert (await client.read()).answer == "ok" and 10 < witness.arrivals[1].timeout <= 20
+    with hedgerow.deadline(0.3):
+        watch = Stopwatch()
+        assert isinstance((await client.write()).error, hedgerow.DeadlineExceeded) and watch.seconds < 5
+    assert len(spans.attempts) == 3

@@ -166,7 +166,7 @@ class _Place:
         return connection
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:
-        if step := _steps(event):
+        if step := _STEPS.get(event.partition(".")[2]):
             step(self, details)
         if self._users_trace is not None:
             self._users_trace(event, details)
@@ -174,7 +174,7 @@ class _Place:
     async def _atrace(self, event: str, details: dict[str, Any]) -> None:
         if self.progress.overtaken and event == "http11.send_request_headers.started":
             await asyncio.sleep(GIVE_WAY_SECONDS)
-        if step := _steps(event):
+        if step := _STEPS.get(event.partition(".")[2]):
             step(self, details)
         elif event.endswith("start_tls.failed") and self._before_tls is not None:
             await self._before_tls.aclose()  # httpcore does not, after a cancellation
@@ -254,11 +254,6 @@ _STEPS = {
     "send_request_headers.started": _Place._sending,
     "response_closed.started": _Place._closing,
 }
-
-
-@functools.lru_cache(256)
-def _steps(event: str) -> Any:
-    return _STEPS.get(event.partition(".")[2])
 
 
 def _reclaim(progress: HttpcoreProgress, stale: bool) -> list[Any]:
