@@ -89,3 +89,20 @@ HEALTHY = attempts("a", 600, 0.005)
 def test_a_replica_is_slow_by_the_time_spent_for_each_answer(tmp_path, inputs, slow):
     alert = 'alertname="HedgerowReplicaSlow", hedgerow_target="stock", hedgerow_replica="b"'
     assert_fires(tmp_path, inputs, *[alert] * slow)
+
+
+@pytest.mark.parametrize("adapter", ["httpx"])
+async def test_a_403_that_is_a_rate_limit_fires_that_alert_and_not_the_outages(
+    connect, witness, meters, tmp_path
+):
+    witness.script(then=Step(403, wait=600))
+    await connect(Policy(timeout=5), target="stock", meter_provider=meters.provider).read()
+    inputs = []
+    for metric, names in {
+        "hedgerow.give_ups": ["give_ups_total", "call_duration_seconds_count"],
+        "hedgerow.attempt.duration": ["attempt_duration_seconds_count"],
+    }.items():
+        (point,) = meters.points(metric)
+        labels = {name.replace(".", "_"): value for name, value in point.attributes.items()}
+        inputs += [series(name, 60, **labels) for name in names]
+    assert_fires(tmp_path, inputs, 'alertname="HedgerowRateLimited", hedgerow_target="stock"')

@@ -39,15 +39,15 @@ def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: 
     """`traced` holds the attempt's span. Without an SDK there is none."""
     if not (current := traced or context.get_current()):
         return
-    if not with_baggage and baggage.get_all(current):
-        current = baggage.clear(current)
-    offered: dict[str, str] = {}
+    carried, offered = baggage.get_all(current), dict[str, str]()
     with contextlib.suppress(ValueError):  # such as text that cannot be encoded
-        propagate.inject(offered, current)
+        # The trace goes first, so that baggage cannot crowd it out.
+        propagate.inject(offered, baggage.clear(current) if carried else current)
+        if carried and with_baggage:
+            propagate.inject(offered, current)
     room = _ROOM
-    # The shortest first, so that baggage cannot crowd out the trace.
-    for name in sorted(offered, key=lambda name: len(name) + len(offered[name])):
-        value, name = offered[name].strip(), name.lower()  # gRPC refuses capitals, as X-Ray's name has
+    for name, value in offered.items():
+        name, value = name.lower(), value.strip()  # gRPC refuses capitals, as X-Ray's name has
         longest = room - _HEADER_COST - len(name)
         if name in _LISTS:
             value = _fitted(value.split(","), min(longest, _LISTS[name]))
