@@ -15,8 +15,7 @@ _KNOWN = frozenset(
     map(str.strip, os.environ.get("OTEL_INSTRUMENTATION_HTTP_KNOWN_METHODS", "").split(","))
 ) - {""} or frozenset({*DECLARED_SAFETY, "POST", "PATCH", "CONNECT"})
 
-_LONG_SEGMENT = re.compile(r"[^/]{20,}")
-_LETTERS_AND_DIGITS = re.compile(r"(?=.*[a-zA-Z])(?=.*[0-9]).{20}", re.DOTALL)
+_TOKEN = re.compile(r"(?=.*[a-zA-Z])(?=.*[0-9]).{20}", re.DOTALL)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
@@ -33,12 +32,11 @@ def method_attributes(method: str) -> dict[str, object]:
 
 def redacted_path(path: str) -> str:
     """A path without the segments that look like tokens, as a webhook's or a reset link's do."""
-    return _LONG_SEGMENT.sub(_unless_token, path)
+    return "/".join("REDACTED" if len(part) >= 20 and _is_token(part) else part for part in path.split("/"))
 
 
-def _unless_token(segment: re.Match[str]) -> str:
-    text = urllib.parse.unquote(segment[0])
-    return "REDACTED" if _LETTERS_AND_DIGITS.match(text) and not _UUID.fullmatch(text) else segment[0]
+def _is_token(segment: str) -> bool:
+    return bool(_TOKEN.match(urllib.parse.unquote(segment))) and not _UUID.fullmatch(segment)
 
 
 def redacted(query: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import pickle
 import re
 
 import pytest
@@ -72,6 +73,7 @@ async def test_oauth1_never_repeats_a_nonce_and_its_body_is_whole(connect, witne
     reply = await connect().put(body={"a": "1 2"}, auth=OAuth1("key", "secret", "token", "token secret"))
     nonces = {re.search('oauth_nonce="(.*?)"', each)[1] for each in sent(witness, "authorization")}
     assert (reply.answer, len(nonces), [each.body for each in witness.arrivals]) == ("ok", 3, [["a=1+2"]] * 3)
+    assert b"token secret" not in pickle.dumps(reply.response)
 
 
 @with_auth_objects
@@ -92,3 +94,21 @@ async def test_the_answer_to_a_challenge_is_retried_as_it_is(adapter, connect, w
     witness.script(challenge, DOWN)
     assert (await asyncio.wait_for(connect().read(auth=digest("user", "password")), 10)).answer == "ok"
     assert [(each or "")[:6] for each in sent(witness, "authorization")] == ["", "Digest", "Digest"]
+
+
+@pytest.mark.parametrize("adapter", adapters.HTTPX)
+async def test_a_flow_that_begins_by_fetching_a_token_lends_no_header_of_that_request(
+    adapter, connect, witness
+):
+    library, flows = adapters.library_of(adapter), itertools.count()
+
+    class Expiring(library.Auth):
+        def auth_flow(self, request):
+            if next(flows):
+                yield library.Request("POST", f"{witness.address}/token", headers={"Authorization": "Secret"})
+            request.headers["Authorization"] = "Signed once"
+            yield request
+
+    witness.script(DOWN)
+    assert (await connect().read(auth=Expiring())).answer == "ok"
+    assert sent(witness, "authorization") == ["Signed once"] * 2

@@ -1,6 +1,6 @@
 """The metrics of one call. Each is recorded in the context of its span, which an exemplar then names."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context
 
@@ -68,7 +68,9 @@ class CallMetrics:
             result = result_attributes(
                 "grpc", endings.status_of(route, outcome, reason), failure.get("error.type")
             )
-            metrics.rpc_client.record(seconds, metrics.client_labels(_server(call)) | result, within)
+            # A whole call is charged to no one of several replicas: the last one tried is often healthy.
+            server = call.sender.describe(route.discovery.known_as or route.target.name, 1)
+            metrics.rpc_client.record(seconds, metrics.client_labels(server) | result, within)
         if reason == "ok":
             if engine.last is not None and engine.last.kind == "hedge":
                 metrics.hedges_won.add(1, own, within)
@@ -85,14 +87,3 @@ class CallMetrics:
         if "error.type" in result and not self._metrics.error_types.admits(result["error.type"]):
             result["error.type"] = OTHER
         return result
-
-
-def _server(call: "AnyCall") -> dict[str, Any]:
-    """A whole call is charged to no one of several replicas: the last one tried is often healthy."""
-    if (name := call.route.discovery.known_as) is not None:
-        return call.sender.describe(name, 1)
-    return {
-        "rpc.system.name": "grpc",
-        "rpc.method": call.route.name,
-        "server.address": call.route.target.name,
-    }

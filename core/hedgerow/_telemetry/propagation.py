@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import re
-from collections.abc import Iterable
 
 from opentelemetry import baggage, context, propagate
 from opentelemetry.context import Context
@@ -19,7 +18,8 @@ _NAME = re.compile(r"[a-z0-9_.-]+(?<!-bin)")
 _VALUE = re.compile(r"[ -~]+")
 
 _HOST_AND_PORT = re.compile(r"(\[.+]|[^:]+)(:[0-9]+)?")
-_INSIDE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
+# A lone number is an IP address in another notation.
+_INSIDE_NAME = re.compile(r"(?!0x|[0-9]+$)[^.]+|.+\.(localhost|local|internal|svc)\.?")
 
 
 def is_inside(address: str) -> bool:
@@ -32,7 +32,7 @@ def is_inside(address: str) -> bool:
     try:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
-        return "." not in host or host.removesuffix(".").endswith(_INSIDE_SUFFIXES)
+        return bool(_INSIDE_NAME.fullmatch(host))
 
 
 def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: bool = True) -> None:
@@ -50,15 +50,15 @@ def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: 
         name, value = name.lower(), value.strip()  # gRPC refuses capitals, as X-Ray's name has
         longest = room - _HEADER_COST - len(name)
         if name in _LISTS:
-            value = _fitted(value.split(","), min(longest, _LISTS[name]))
+            value = _fitted(value, min(longest, _LISTS[name]))
         if len(value) <= longest and _NAME.fullmatch(name) and _VALUE.fullmatch(value):
             headers[name] = value
             room = longest - len(value)
 
 
-def _fitted(entries: Iterable[str], longest: int) -> str:
+def _fitted(entries: str, longest: int) -> str:
     kept = ""
-    for entry in entries:
+    for entry in entries.split(","):
         if len(longer := f"{kept},{entry}" if kept else entry) <= longest:
             kept = longer
     return kept

@@ -31,7 +31,6 @@ from hedgerow_http._client.client import HttpClient
 from hedgerow_http._client.exchange import Exchange, current_exchange
 from hedgerow_http._client.origins import KEPT_ORIGINS, Endpoint, Origin
 from hedgerow_http._client.progress import AttemptProgress
-from hedgerow_http._client.signing import is_signed
 from hedgerow_http._methods import method_attributes, redacted, redacted_path
 
 # How much of a failed response's body is read ahead, so that it holds no connection while its call waits.
@@ -44,6 +43,12 @@ ErrorKind = Literal["timeout", "lost", "local"]
 _LONGEST_CHAIN = 8
 
 _success = functools.lru_cache(400)(functools.partial(Outcome, "ok"))
+
+
+def is_signed(headers: Mapping[str, Any]) -> bool:
+    value = headers.get("authorization", "basic")
+    scheme = (value.decode("latin-1") if isinstance(value, bytes) else value).partition(" ")[0]
+    return scheme.lower() not in ("bearer", "basic") or "signature" in headers
 
 
 class HttpSender(Sender):

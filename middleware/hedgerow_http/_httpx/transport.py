@@ -16,7 +16,6 @@ from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import mixed, wrap
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond, respond_async
-from hedgerow_http._client.signing import sign, sign_async
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._httpx.bodies import AsyncBody, BlockingBody, Body
@@ -103,7 +102,7 @@ class _Sender(HttpSender):
         request.headers = original.headers.copy()
         return request
 
-    def signer(self, attempt: Attempt) -> object:
+    def signer(self, attempt: Attempt) -> Any:
         """The auth that is to sign a repeat afresh. It signed only the first request of its flow."""
         first = self.signed and self._earlier_sends == 0 and self._own
         return self.exchange.auth if first and attempt.number > 1 else None
@@ -173,8 +172,7 @@ class _Sender(HttpSender):
 class _BlockingSender(_Sender, BlockingSender):
     def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.HttpcoreProgress(attempt), None
-        signed = sign(auth, self.copy(attempt)) if (auth := self.signer(attempt)) else None
-        transport, request = self.prepare(progress, signed)
+        transport, request = self.prepare(progress, self._signed_afresh(attempt))
         if self._shared.watch(transport)[0]:
             progress.deadline = SocketDeadline(attempt.time_left)
             attempt.on_cancel(progress.deadline.expire)
@@ -202,6 +200,12 @@ class _BlockingSender(_Sender, BlockingSender):
                 progress.deadline.cancel()
         return self.reply(attempt, response, body)
 
+    def _signed_afresh(self, attempt: Attempt) -> Any:
+        if (auth := self.signer(attempt)) is None or callable(auth):
+            return auth and auth(self.copy(attempt))
+        with contextlib.closing(auth.sync_auth_flow(self.copy(attempt))) as flow:
+            return next(flow)
+
     def discard(self, answer: "Response") -> None:
         answer.close()
 
@@ -211,8 +215,7 @@ class _AsyncSender(_Sender, AsyncSender):
 
     async def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.HttpcoreProgress(attempt), None
-        signed = await sign_async(auth, self.copy(attempt)) if (auth := self.signer(attempt)) else None
-        transport, request = self.prepare(progress, signed)
+        transport, request = self.prepare(progress, await self._signed_afresh(attempt))
         guard: Callable[[Awaitable[Any]], Awaitable[Any]] = _as_it_is
         if self._shared.watch(transport)[1]:
             guard = functools.partial(http2.cancelled_only_in_waits, progress.connection)
@@ -238,6 +241,12 @@ class _AsyncSender(_Sender, AsyncSender):
         finally:
             current_progress.reset(token)
         return self.reply(attempt, response, body)
+
+    async def _signed_afresh(self, attempt: Attempt) -> Any:
+        if (auth := self.signer(attempt)) is None or callable(auth):
+            return auth and auth(self.copy(attempt))
+        async with contextlib.aclosing(auth.async_auth_flow(self.copy(attempt))) as flow:
+            return await anext(flow)
 
     async def discard(self, answer: "Response") -> None:
         await answer.aclose()

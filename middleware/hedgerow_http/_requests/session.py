@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import math
 import urllib.parse
+import weakref
 from collections.abc import Callable
 from typing import Any, Self, SupportsIndex
 
@@ -29,8 +30,7 @@ from hedgerow_http._client.exchange import Exchange, current_exchange
 from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import mixed
 from hedgerow_http._client.progress import current_progress, shrunk
-from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond
-from hedgerow_http._client.signing import is_signed
+from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, is_signed, respond
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import rewinder
 from hedgerow_http._requests import internals
@@ -42,6 +42,8 @@ _LOST = (requests.ConnectionError, requests.exceptions.ChunkedEncodingError)
 
 # `Session.request` passes `timeout=None` on to `send` whether or not its caller said so.
 _timeout_omitted = contextvars.ContextVar("hedgerow.timeout_omitted", default=False)
+# Not kept on the request, where a pickled response would take the secret along.
+_signers: weakref.WeakKeyDictionary[PreparedRequest, object] = weakref.WeakKeyDictionary()
 
 
 def _endpoint(request: PreparedRequest) -> Endpoint:
@@ -119,7 +121,7 @@ class _Sender(HttpSender, BlockingSender):
 
     def _sign_afresh(self, request: PreparedRequest) -> None:
         # The copy that requests makes for a redirect or a challenge has no auth, and is not signed by it.
-        if callable(auth := vars(self._request).get("_hedgerow_auth")):
+        if callable(auth := _signers.get(self._request)):
             draft = request.copy()
             draft.hooks = requests.hooks.default_hooks()  # a copy shares them, and auth may add its own again
             if (signed := auth(draft)).url == request.url:
@@ -265,7 +267,7 @@ class _Session(requests.Session):
         with Exchange(self._hedgerow, None):  # `auth` runs here, and may fetch a token
             prepared = super().prepare_request(request)
         if is_signed(prepared.headers):
-            vars(prepared)["_hedgerow_auth"] = request.auth or self.auth
+            _signers[prepared] = request.auth or self.auth
         return prepared
 
     def send(self, request: PreparedRequest, **kwargs: Any) -> Response:
