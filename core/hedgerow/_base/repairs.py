@@ -66,6 +66,12 @@ _TABLE = {
         "a failed response is read whole or, if streamed, holds its connection while its call waits",
         "urllib3.response _original_response HTTPResponse.read1",
     ),
+    "botocore sockets": (
+        "a deadline ends a call only between its attempts",
+        "botocore.client _endpoint",
+        "botocore.endpoint http_session",
+        "botocore.httpsession URLLib3Session._setup_ssl_cert",
+    ),
     "aiohttp base URL": ("requests to a base_url are not spread over replicas", "aiohttp.client _base_url"),
     "aiohttp retry": ("aiohttp may repeat an idempotent call by itself", "aiohttp.client _retry_connection"),
     "aiohttp fallback": ("a fallback's response has no content_type", "aiohttp.client_reqrep _headers"),
