@@ -59,16 +59,16 @@ def _is(client: object, library: str, *classes: str) -> bool:
 
 
 def _intercept(client: Any, settings: Settings) -> HttpClient:
+    if _is(client, "requests", "Session"):
+        from hedgerow_http._requests import session
+
+        return session.intercept(client, settings)
     for library in ("httpx", "httpx2"):
         if _is(client, library, "Client", "AsyncClient"):
             repairs.require(library, client)
             from hedgerow_http._httpx import transport
 
             return transport.intercept(sys.modules[library], client, settings)
-    if _is(client, "requests", "Session"):
-        from hedgerow_http._requests import session
-
-        return session.intercept(client, settings)
     if _is(client, "aiohttp", "ClientSession"):
         repairs.require("aiohttp", client)
         from hedgerow_http._aiohttp import middleware

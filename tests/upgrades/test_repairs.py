@@ -49,7 +49,7 @@ def without(forks):
     grpc.close()
 
 
-@pytest.mark.parametrize("repair", REPAIRS)
+@pytest.mark.parametrize("repair", [each for each in REPAIRS if "botocore" not in each])  # see tests/reach
 def test_without_any_one_name_a_read_is_retried_and_a_write_runs_once(repair, without):
     expected = ["GET /control", "GET /read", "GET /read", "POST /write"]
     if repair.startswith("grpc"):

@@ -11,7 +11,7 @@ def wrap(subject: object, name: str, wrapper: Callable[..., Any], *, weak: bool 
     """Have `subject.name(...)` call `wrapper(subject, method, ...)`, unless it does already.
 
     The class's method is looked up at each call, since a user's test may patch it later. `weak` makes no
-    reference cycle, for an object whose sockets close when it is dropped.
+    reference cycle, for a blocking method of an object whose sockets close when it is dropped.
     """
     own = vars(subject).get(name)
     if getattr(own, "hedgerow_wrapper", None) is wrapper:
@@ -30,7 +30,7 @@ def wrap(subject: object, name: str, wrapper: Callable[..., Any], *, weak: bool 
         return await wrapped(*args, **kwargs)
 
     # Mocking tools choose their stand-in by whether a method is async.
-    vars(subject)[name] = chosen = awaited if inspect.iscoroutinefunction(wrapper) else wrapped
+    vars(subject)[name] = chosen = awaited if not weak and inspect.iscoroutinefunction(wrapper) else wrapped
     vars(chosen).update(hedgerow_wrapper=wrapper, hedgerow_own=own)
 
 

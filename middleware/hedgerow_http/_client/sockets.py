@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import ipaddress
 import math
 import socket
@@ -66,6 +67,7 @@ class _Closable(Protocol):
 _Connection = TypeVar("_Connection", bound=_Closable)
 
 
+@functools.lru_cache(1024)
 def _is_address(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")) is not None
