@@ -36,7 +36,7 @@ def wheel(tmp_path_factory):
 def git_url(tmp_path):
     """A repository of the files as they are now, committed or not."""
     git, source = program("git"), tmp_path / "source"
-    for name in ("core", "interceptors", "middleware"):
+    for name in ("core", "interceptors", "middleware", "audit"):
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
@@ -59,7 +59,10 @@ def test_the_core_needs_no_grpc_or_http_library(wheel, tmp_path):
     python = installed(wheel, tmp_path)
     run(python, "-c", "import hedgerow, hedgerow.testing, hedgerow_http; hedgerow.Policy()", cwd=tmp_path)
     assert "check" in run(python.with_name("hedgerow"), "--help", cwd=tmp_path)
-    assert len(list((tmp_path / "venv").glob("lib/*/site-packages/hedgerow*/py.typed"))) == 3
+    assert len(list((tmp_path / "venv").glob("lib/*/site-packages/hedgerow*/py.typed"))) == 4
+    (tmp_path / "job.py").write_text("print('ran')")
+    for target in (["job.py"], ["--", python, "job.py"]):
+        assert "All checks passed" in run(python.with_name("hedgerow"), "audit", *target, cwd=tmp_path)
     redis = "import hedgerow_http as h\nasync def app(scope, receive, send): ...\n"
     redis += "h.IdempotencyMiddleware(app, store='redis://127.0.0.1', caller=str, service='shop')"
     for extra, code in {

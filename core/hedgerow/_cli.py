@@ -19,11 +19,17 @@ from hedgerow._policy.settings import Policy
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "audit":  # it parses its own arguments, since `--` has a meaning there
+        from hedgerow_audit import command
+
+        return command.main(argv[1:])
     parser = argparse.ArgumentParser(prog="hedgerow")
     commands = parser.add_subparsers(dest="subcommand", required=True)
     # Each adds its parser, whose default for `handle` takes the options and gives the exit status.
     for add_command in (_add_check,):
         add_command(commands)
+    commands.add_parser("audit", help="find missing timeouts, multiplied retries and duplicated writes")
     options = parser.parse_args(argv)
     return int(options.handle(options))
 

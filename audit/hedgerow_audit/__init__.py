@@ -1,0 +1,1 @@
+"""`hedgerow audit`. It has no Python API, and the library never imports it."""

@@ -1,0 +1,1 @@
+"""Finds faults in source, without running it."""
