@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import inspect
 import time
+from email.utils import formatdate
 
 import pytest
 
@@ -40,6 +41,8 @@ one_client = pytest.mark.parametrize("adapter", ["httpx"])
         (503, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "3600"}, 0),
         (429, {"ratelimit": '"day";r=70;t=3600, "minute";r=0;t=6'}, 6),
         (429, {"ratelimit": '"minute";r=0;t=6', "retry-after": "2"}, 2),
+        (429, {"ratelimit": "limit=10, remaining=0, reset=6"}, 6),
+        (429, {"ratelimit": "limit=10, remaining=4, reset=3600"}, 1),
         (429, {"ratelimit": ";r=;t=-1", "x-ratelimit-reset": "nan"}, 1),
     ],
 )
@@ -50,6 +53,39 @@ async def test_a_vendors_hint_is_obeyed(connect, witness, status, headers, wait)
         await connect(Policy(timeout=20)).read()
     assert witness.count == (1 if wait is None else 2)
     assert 0.8 * (wait or 0) <= sum(clock.waits) <= 1.25 * (wait or 0) + 0.2
+
+
+@one_client
+@pytest.mark.parametrize(("behind", "late"), [(0, 0), (0, 0.9), (2, 0.5), (600, 0), (-600, 0)])
+async def test_a_reset_in_whole_seconds_is_waited_out_by_the_servers_clock(adapter, connect, behind, late):
+    """The quota returns `late` seconds into the second that the server names."""
+    library, statuses = adapters.library_of(adapter), []
+    began = time.time() - behind
+    reset = int(began) + 4
+
+    def github(request):
+        now = began + sum(clock.waits)
+        statuses.append(403 if now < reset + late else 200)
+        quota = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(reset)}
+        return library.Response(statuses[-1], headers={"date": formatdate(now, usegmt=True), **quota})
+
+    with virtual_clock() as clock:
+        await connect(
+            Policy(timeout=20), client=library.Client(transport=library.MockTransport(github))
+        ).read()
+    assert statuses == [403, 200] and sum(clock.waits) < 7
+
+
+@one_client
+@pytest.mark.parametrize("date", ["soon", "Tue, 05 Mar 99999999999 14:07:09 GMT", "Tue, 05 Foo 2030 1:2:3"])
+async def test_a_reset_goes_by_our_clock_if_the_servers_date_is_junk(adapter, connect, date):
+    library = adapters.library_of(adapter)
+    headers = {"date": date, "x-ratelimit-reset": str(int(time.time()) + 4)}
+    answers = iter([library.Response(429, headers=headers), library.Response(200)])
+    client = library.Client(transport=library.MockTransport(lambda _: next(answers)))
+    with virtual_clock() as clock:
+        await connect(Policy(timeout=20), client=client).read()
+    assert 2 < sum(clock.waits) < 7
 
 
 @one_client

@@ -1,6 +1,7 @@
 """How vendors' servers say wait, stop and retry, and how their SDKs are kept from retrying on top of us."""
 
 import contextvars
+import email.utils
 import re
 import time
 from collections.abc import Mapping
@@ -15,9 +16,12 @@ _SHOULD_RETRY = {_RETRY_COUNT: wire.SHOULD_RETRY, "x-stripe-client-user-agent": 
 # Azure's and AWS's.
 _MILLISECOND_WAITS = ("x-ms-retry-after-ms", "x-amz-retry-after")
 _QUOTA_PREFIXES = ("x-ratelimit-", "x-rate-limit-", "ratelimit-")
+# OpenAI's error code for an account that must be paid for. It comes with 429, but no wait can help.
+_OUT_OF_CREDIT = b'"insufficient_quota"'
 
 _NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]{1,9})?")
-_QUOTA_PARAMETER = re.compile(r"; *([rt])=([0-9]{1,10})\b")
+# The `RateLimit` header has two forms: `"minute";r=0;t=6, ...`, and in earlier drafts `remaining=0, reset=6`.
+_QUOTA_PARAMETER = re.compile(r"\b(r|t|remaining|reset)=([0-9]{1,10})\b")
 # A reset from here on is a Unix time, and from a thousand times this it is one in milliseconds.
 _UNIX_TIME = 1e9
 # Those SDKs wait up to 8 s after an error.
@@ -32,16 +36,37 @@ def _number(headers: Mapping[str, str], name: str) -> float | None:
     return float(value) if _NUMBER.fullmatch(value := headers.get(name, "").strip()) else None
 
 
+def _servers_time(headers: Mapping[str, str]) -> float:
+    try:
+        sent = email.utils.parsedate_tz(headers.get("date", ""))
+        return email.utils.mktime_tz(sent) if sent else time.time()
+    except (ValueError, OverflowError):
+        return time.time()
+
+
+def _seconds_until(reset: float, headers: Mapping[str, str]) -> float:
+    if reset < _UNIX_TIME:
+        return reset
+    if reset >= 1000 * _UNIX_TIME:
+        reset /= 1000
+    elif reset.is_integer():  # the quota may return at any point in that second
+        reset += 1
+    return reset - _servers_time(headers)
+
+
 def _until_quota_returns(status: int, headers: Mapping[str, str]) -> float | None:
     """Every answer may tell of its quota, so only one that is used up explains a refusal."""
-    quotas = [dict(_QUOTA_PARAMETER.findall(item)) for item in headers.get("ratelimit", "").split(",")]
-    waits = [float(quota["t"]) for quota in quotas if quota.get("r") == "0" and "t" in quota]
+    field = headers.get("ratelimit", "")
+    quotas = [dict(_QUOTA_PARAMETER.findall(item)) for item in field.split(",")]
+    resets = [float(quota["t"]) for quota in quotas if quota.get("r") == "0" and "t" in quota]
+    if (quota := dict(_QUOTA_PARAMETER.findall(field))).get("remaining") == "0" and "reset" in quota:
+        resets.append(float(quota["reset"]))
     for prefix in _QUOTA_PREFIXES:
         reset, remaining = _number(headers, f"{prefix}reset"), _number(headers, f"{prefix}remaining")
         if reset is not None and (remaining == 0 or (remaining is None and status == 429)):
-            reset = reset / 1000 if reset >= 1000 * _UNIX_TIME else reset
-            waits.append(reset - time.time() if reset >= _UNIX_TIME else reset)
-    return max((wait for wait in waits if wait > 0), default=None)
+            resets.append(reset)
+    wait = max((_seconds_until(reset, headers) for reset in resets), default=0)
+    return wait if wait > 0 else None
 
 
 def _wait(status: int, headers: Mapping[str, str]) -> float | None:
@@ -54,12 +79,15 @@ def _wait(status: int, headers: Mapping[str, str]) -> float | None:
     return None if wait is None else min(wait, wire.LONGEST_HINT)
 
 
-def failed_outcome(endpoint: Endpoint, status: int, headers: Mapping[str, str]) -> Outcome:
+def failed_outcome(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: bytes = b"") -> Outcome:
+    """`body` is as much of the response's body as has been read ahead."""
+    wait = _wait(status, headers)
+    out_of_credit = status == 429 and wait is None and _OUT_OF_CREDIT in body
     return Outcome(
         "status",
         status,
-        _wait(status, headers),
-        stop=any(wire.says(headers, name, "false") for name in _SHOULD_RETRY.values()),
+        wait,
+        stop=out_of_credit or any(wire.says(headers, name, "false") for name in _SHOULD_RETRY.values()),
         retry=any(wire.says(headers, name, "true") for name in _SHOULD_RETRY.values()),
         unprocessed=wire.proves_unprocessed(headers, endpoint.method, endpoint.decoded().path),
     )
