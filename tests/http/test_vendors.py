@@ -88,6 +88,20 @@ async def test_a_reset_goes_by_our_clock_if_the_servers_date_is_junk(adapter, co
     assert 2 < sum(clock.waits) < 7
 
 
+def too_many_requests(code):
+    body = b'{"error": {"code": "%s"}}' % code
+    head = b"HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
+    return Step(raw=head + body)
+
+
+@pytest.mark.parametrize("adapter", [name for name in adapters.HTTP if name != "aiohttp"])
+async def test_an_account_that_is_out_of_credit_is_not_waited_for(connect, witness):
+    witness.script(too_many_requests(b"rate_limit_exceeded"), too_many_requests(b"insufficient_quota"))
+    with virtual_clock():
+        response = (await connect(Policy(timeout=20)).read()).response
+    assert response.json() == {"error": {"code": "insufficient_quota"}} and witness.count == 2
+
+
 @one_client
 async def test_a_server_that_says_retry_does_not_make_a_write_safe(connect, witness):
     witness.script(Step("internal", headers=[("x-should-retry", "true")]))

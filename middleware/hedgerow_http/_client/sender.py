@@ -140,11 +140,11 @@ class HttpSender(Sender):
                 other.overtaken = True
         return status >= 400
 
-    def outcome(self, attempt: Attempt, response: Any, status: int) -> Outcome:
+    def outcome(self, attempt: Attempt, response: Any, status: int, error_body: bytes = b"") -> Outcome:
         """For a response that `send` is about to return."""
         self._running.pop(attempt.number, None)
         if status >= 400:
-            return vendors.failed_outcome(self.endpoint, status, response.headers)
+            return vendors.failed_outcome(self.endpoint, status, response.headers, error_body)
         if status >= 300 and (location := response.headers.get("location", "")):
             # A replica that names itself must not look like another origin, or credentials are dropped.
             replica = str(self.replica_of(attempt.replica))

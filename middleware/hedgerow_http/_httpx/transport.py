@@ -128,7 +128,10 @@ class _Sender(HttpSender):
         return self._choose(request.url), request
 
     def reply(self, attempt: Attempt, response: "Response", body: Body | None) -> Reply:
-        outcome = self.outcome(attempt, response, response.status_code)
+        # A transport that has read the body, as a mock has, leaves it in a `ByteStream`.
+        in_memory = response.stream if isinstance(response.stream, self._library.ByteStream) else ()
+        error_body = b"".join(body.ahead if body else in_memory) if response.is_error else b""
+        outcome = self.outcome(attempt, response, response.status_code, error_body)
         if body is None:  # the transport has read it all
             return Reply(outcome, response)
         if body.whole:

@@ -34,6 +34,7 @@ class ReadAhead(io.BufferedIOBase):
             theirs = next(each for kind, each in _AS_REQUESTS_RAISES.items() if isinstance(error, kind))
             raise theirs(error) from error
         self._start.seek(0)
+        self.start = self._start.getvalue()
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or size < 0:

@@ -128,7 +128,7 @@ class _Sender(HttpSender, BlockingSender):
                 request.headers = signed.headers
 
     def send(self, attempt: Attempt) -> Reply:
-        progress, response, streaming = Urllib3Progress(attempt), None, False
+        progress, response, streaming, error_body = Urllib3Progress(attempt), None, False, b""
         adapter, request = self._prepare(progress)
         # Many adapters put a default of their own in place of None, or expect the caller's number.
         timeout = (
@@ -141,7 +141,8 @@ class _Sender(HttpSender, BlockingSender):
         try:
             response = adapter.send(request, **{**self._options, "timeout": timeout})
             failed = self.answered(progress, response.status_code)
-            streaming = internals.holds_a_connection(response) and self._read(response, failed)
+            if internals.holds_a_connection(response):
+                streaming, error_body = self._read(response, failed)
             if deadline.expired:  # a body whose socket we shut can look complete
                 raise DeadlineExceeded
         except BaseException as error:
@@ -161,16 +162,16 @@ class _Sender(HttpSender, BlockingSender):
         if response.url == request.url:
             response.url = str(self._request.url)
         vars(response).update(request=self._request, connection=self._adapter)
-        return Reply(self.outcome(attempt, response, response.status_code), response, streaming)
+        return Reply(self.outcome(attempt, response, response.status_code, error_body), response, streaming)
 
-    def _read(self, response: Response, failed: bool) -> bool:
-        """Read what is to be read inside the attempt, and say whether more follows."""
+    def _read(self, response: Response, failed: bool) -> tuple[bool, bytes]:
+        """Read what is to be read inside the attempt. Give whether more follows, and an error's body."""
         raw = response.raw
         if failed and repairs.works("urllib3 read-ahead"):
-            response.raw = internals.with_body(raw, ReadAhead(raw), self.endpoint.method)
-            return raw.connection is not None
+            response.raw = internals.with_body(raw, ahead := ReadAhead(raw), self.endpoint.method)
+            return raw.connection is not None, ahead.start
         # A redirect's body is left to requests, which ignores an error in it.
-        return bool(self._options.get("stream")) or response.is_redirect or response.content is None
+        return bool(self._options.get("stream")) or response.is_redirect or response.content is None, b""
 
     def discard(self, answer: Response) -> None:
         if answer.raw is not None:
