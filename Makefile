@@ -12,8 +12,11 @@ demo: $(VENV)/.demo protos
 test: $(VENV)/.test protos
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
+# pip cannot resolve the lowest httpcore beside httpx2, or the lowest protobuf beside the test tools.
 test-lowest:
-	$(MAKE) test VENV=.venv-lowest CONSTRAINTS="--constraint .venv-lowest/lowest.txt"
+	$(MAKE) .venv-lowest/.test VENV=.venv-lowest CONSTRAINTS="--constraint .venv-lowest/resolvable.txt"
+	.venv-lowest/bin/python -m pip install --quiet --no-deps $$(grep ^httpcore= .venv-lowest/lowest.txt)
+	$(MAKE) test VENV=.venv-lowest
 
 lint: $(VENV)/.test protos
 	$(BIN)/ruff check
@@ -42,5 +45,6 @@ $(VENV)/.pip:
 # One stamp for each dependency group of pyproject.toml.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.envoy $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	grep -oE '"[a-z][a-z0-9-]*(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[[a-z]+\]//g; s/>=/==/' > $(VENV)/lowest.txt
+	grep -vE '^(httpcore|protobuf)=' $(VENV)/lowest.txt > $(VENV)/resolvable.txt
 	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $* $(CONSTRAINTS)
 	@touch $@

@@ -65,6 +65,9 @@ def rename(module, name):
 
     Loader.get_code = get_code
     stale = {library, *USERS.get(library, "").split()}
+    # An older httpx imports httpcore when it is itself imported.
+    if "httpcore" in stale and hasattr(sys.modules["httpx._transports.default"], "httpcore"):
+        stale.add("httpx")
     for loaded in [each for each in sys.modules if each.partition(".")[0] in stale]:
         del sys.modules[loaded]
     if library == "asyncio":

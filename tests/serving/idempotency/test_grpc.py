@@ -5,7 +5,7 @@ import json
 
 import grpc
 import pytest
-from google.protobuf.struct_pb2 import Struct
+from google.protobuf.struct_pb2 import Struct, Value
 
 import hedgerow
 from protos.witness_pb2 import Note
@@ -58,7 +58,7 @@ async def test_the_order_of_a_maps_entries_does_not_matter(serve):
     server = await serve(
         writing(lambda request, context: request, Struct.FromString, Struct.SerializeToString)
     )
-    a, b = (Struct(fields={name: {"number_value": 1}}).SerializeToString() for name in "ab")
+    a, b = (Struct(fields={name: Value(number_value=1)}).SerializeToString() for name in "ab")
     assert Struct.FromString(await write(server, a + b)) == Struct.FromString(await write(server, b + a))
     assert await write(server, a).code() is grpc.StatusCode.INVALID_ARGUMENT
 
