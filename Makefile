@@ -14,7 +14,7 @@ test: $(VENV)/.test protos
 
 # pip cannot resolve the lowest httpcore beside httpx2, or the lowest protobuf beside the test tools.
 test-lowest:
-	$(MAKE) .venv-lowest/.test VENV=.venv-lowest CONSTRAINTS="--constraint .venv-lowest/resolvable.txt"
+	$(MAKE) .venv-lowest/.test protos VENV=.venv-lowest CONSTRAINTS="--constraint .venv-lowest/resolvable.txt"
 	.venv-lowest/bin/python -m pip install --quiet --no-deps $$(grep ^httpcore= .venv-lowest/lowest.txt)
 	$(MAKE) test VENV=.venv-lowest
 
