@@ -559,49 +559,66 @@ def test_words_in_a_string_or_comment_set_nothing(engine, words):
 
 
 @contextlib.contextmanager
-def handler(safety, milliseconds=5000):
-    request = Request(Server("http"), {"x-request-timeout-ms": str(milliseconds)}, declared=safety)
-    request.begin("test", dict)
-    try:
-        yield request
-    finally:
-        request.leave()
+def handler(safety, **options):
+    with Request(Server("http", **options), {"x-request-timeout-ms": "5000"}, declared=safety) as request:
+        yield request.deadline
+
+
+def insert(engine, isolation, *, commit=True):
+    with engine.connect() as connection:
+        run(connection, "INSERT INTO notes (n) VALUES (1)")
+        if isolation != "AUTOCOMMIT" and commit:
+            connection.commit()
 
 
 @either_mode
 @on_every_driver
-def test_a_read_frees_its_lock_after_the_deadline_but_starts_nothing_new(engine, postgres):
-    with testing.virtual_clock() as clock, handler("read") as request:
-        with engine.connect() as connection:
-            run(connection, "SELECT pg_advisory_lock(7)")
-            assert run(connection, LIMIT) < 5000
-            clock.advance(6)
-            assert run(connection, "SELECT pg_advisory_unlock(7)")
-            assert 5000 < run(connection, LIMIT) < 9000
-        with engine.connect() as connection, pytest.raises(DeadlineExceeded):
-            run(connection, "SELECT 1")
-    assert not request.may_have_written
+def test_a_read_frees_its_lock_after_the_deadline(engine, postgres):
+    with testing.virtual_clock() as clock, handler("read") as deadline, engine.connect() as connection:
+        run(connection, "SELECT pg_advisory_lock(7)")
+        assert 0 < run(connection, LIMIT) < 5000
+        clock.advance(6)
+        assert run(connection, "SELECT pg_advisory_unlock(7)")
+        assert run(connection, LIMIT) == 0
+        connection.commit()
+    assert not deadline.is_write
     assert postgres.ask("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
+
+
+@either_mode
+@on_every_driver
+def test_a_late_read_may_not_start_a_query_but_may_record_something(engine, postgres, isolation):
+    with testing.virtual_clock() as clock, handler("read"):
+        clock.advance(6)
+        with engine.connect() as connection, pytest.raises(DeadlineExceeded):
+            run(connection, "WITH n AS (SELECT 'insert' FOR UPDATE) SELECT * FROM n")
+        insert(engine, isolation)
+    assert postgres.ask("SELECT count(*) FROM notes") == 1
+
+
+@on_every_driver
+def test_only_a_commit_makes_the_request_a_write(engine):
+    with handler("read") as deadline:
+        insert(engine, None, commit=False)
+        assert not deadline.is_write
+        insert(engine, None)
+        assert deadline.is_write
 
 
 @pytest.mark.parametrize("safety", ["write", None])
 @either_mode
 @on_every_driver
-def test_a_second_transaction_runs_within_the_grace_and_no_later(engine, postgres, safety, isolation):
-    def insert():
+def test_a_writes_statements_end_only_a_grace_after_the_servers_timeout(engine, postgres, safety, isolation):
+    with testing.virtual_clock() as clock, handler(safety, timeout=20) as deadline:
+        insert(engine, isolation)
+        assert deadline.is_write
+        clock.advance(25)
         with engine.connect() as connection:
-            run(connection, "INSERT INTO notes (n) VALUES (1)")
-            if isolation != "AUTOCOMMIT":
-                connection.commit()
-
-    with testing.virtual_clock() as clock, handler(safety) as request:
-        insert()
-        assert request.may_have_written
+            assert 2000 < run(connection, LIMIT) < 5000
+        insert(engine, isolation)
         clock.advance(6)
-        insert()
-        clock.advance(10)
         with pytest.raises(DeadlineExceeded):
-            insert()
+            insert(engine, isolation)
     assert postgres.ask("SELECT count(*) FROM notes") == 2
 
 

@@ -116,16 +116,17 @@ class Fleet(Simulation):
 
     def hedgerow_handler(self, layer, headers, reply):
         request = Request(self.server, headers, method="GET", declared="read")
-        request.begin("GET", dict)
 
         def answer(outcome):
             status = 200 if outcome is OK else 503
-            advice = dict(request.answer_headers(status, ()))
-            request.end(status)
+            advice = dict(request.respond(status, ())[1])
+            request.close()
             stop = wire.says(advice, wire.SHOULD_RETRY, "false")
             reply(OK if outcome is OK else Outcome("status", 503, stop=stop))
 
-        self.call(layer, answer)
+        request.keep_open = True
+        with request:
+            self.call(layer, answer)
 
     def database(self, attempt, reply):
         now = self.now

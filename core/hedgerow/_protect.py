@@ -23,7 +23,8 @@ from hedgerow._calling.sender import AsyncSender, Attempt, BlockingSender, Descr
 from hedgerow._calling.thread_driver import run
 from hedgerow._policy.patterns import Policies, is_async, refuse_async_fallback
 from hedgerow._policy.settings import Safety
-from hedgerow._runtime.scope import UNLIMITED, Allowance, Effect, Hop, Scope, current_scope, leave
+from hedgerow._runtime.hop import NO_LIMIT, Effect, Hop, Limit, Source
+from hedgerow._runtime.scope import Scope, current_scope, leave
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -43,36 +44,36 @@ class _Protected(NamedTuple):
 class _FunctionHop(Hop):
     """The function is a handler to the calls that it makes: they see its attempt's limit and count."""
 
-    def __init__(self, attempt: LiveAttempt, outer: Hop | None) -> None:
-        super().__init__(attempt.state.expires, attempt.state.previous, attempt.state.started)
-        self.attempt: LiveAttempt | None = attempt
-        self._outer = outer
-        if outer is not None:
-            self.detached_blocks = outer.detached_blocks
-
-    def time_limit(self) -> float:
-        attempt = self.attempt
-        if attempt is None:
-            return self.deadline
-        attempt.call.refresh()
-        return attempt.state.expires
-
-    def allowance(self, effect: Effect, started: float) -> Allowance:
-        attempt, limit = self.attempt, self.time_limit()
-        if attempt is None:
-            return UNLIMITED.until(limit, "policy")
+    def __init__(self, attempt: LiveAttempt, scope: Scope) -> None:
+        super().__init__(attempt.state.previous, attempt.state.started)
         limits = attempt.call.limits
-        return Allowance(
-            limit, limit, limits.source if limit == limits.deadline else "policy", limits.grace_from
-        )
+        self._scope = scope
+        self._outer = outer = scope.hop
+        self._effect, self._started = attempt.call.route.effect, attempt.state.started
+        self._own = min(limits.own, attempt.state.limit)
+        self._lapsed = False
+        self.has_time_to_wait = limits.wait_allowance == math.inf
+        if outer is not None:
+            self.detached_blocks, self.relays_streams = outer.detached_blocks, outer.relays_streams
+
+    def limit(self) -> Limit:
+        # No soft deadline shows here, as the function may hand `remaining()` to a driver as its timeout.
+        return self.limit_for(self._effect, self._started)._replace(soft=math.inf)
+
+    def limit_for(self, effect: Effect, started: float) -> Limit:
+        return NO_LIMIT if self._lapsed else self._scope.limit_for(effect, started).until(self._own, "policy")
+
+    def lapse(self) -> None:
+        """The function has returned, and what it left running has no limit."""
+        self._lapsed, self.repeat_until = True, -math.inf
 
     def sent(self, effect: Effect) -> None:
         if self._outer is not None:
             self._outer.sent(effect)
 
-    def deadline_raised(self) -> None:
+    def timed_out(self, source: Source) -> None:
         if self._outer is not None:
-            self._outer.deadline_raised()
+            self._outer.timed_out(source)
 
     def holds_a_request(self) -> bool:
         return self._outer is not None and self._outer.holds_a_request()
@@ -89,13 +90,11 @@ class _FunctionSender(Sender):
         assert isinstance(attempt, LiveAttempt)
         # A moment later, so that a call inside ends as a timeout and not as a cancellation.
         attempt.backstop = clock.kept_back(attempt.time_left()) / 2
-        hop = self._hops[attempt.number] = _FunctionHop(attempt, self._scope.hop)
+        hop = self._hops[attempt.number] = _FunctionHop(attempt, self._scope)
         return current_scope.set(Scope(self._scope.limit, hop, self._scope.changes))
 
     def _succeeded(self, attempt: Attempt, value: object) -> Reply:
-        hop = self._hops[attempt.number]
-        hop.attempt = None
-        hop.lapse()
+        self._hops[attempt.number].lapse()
         return Reply(OK, value)
 
     def pass_up(self, call: Call["_FunctionSender"]) -> None:
@@ -105,8 +104,6 @@ class _FunctionSender(Sender):
         if outer is not None and inner is not None:
             outer.latest = inner.latest or (None if call.winner else outer.latest)
             outer.rate_limited |= inner.rate_limited
-        for hop in self._hops.values():
-            hop.deadline, hop.attempt = hop.time_limit(), None
 
     def request_headers(self) -> Mapping[str, Any]:
         invoke = self._invoke

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from hedgerow._base import clock
 from hedgerow._base.clock import NEVER, kept_back
 from hedgerow._base.errors import ConfigError, DeadlineExceeded, blend, needs_extra
-from hedgerow._runtime.scope import Effect, current_scope
+from hedgerow._runtime.hop import Limit, Source
+from hedgerow._runtime.scope import current_scope
 
 with needs_extra("sqlalchemy"):
     from sqlalchemy import Connection, Dialect, Engine, event
@@ -46,8 +47,12 @@ _ENDINGS = ("rollback", "abort", "commit", "end")
 # Our setting is lifted before these. A rollback to a savepoint then always finds the user's own.
 _BOUNDARIES = ("savepoint", "begin", "start", "discard")
 _QUERIES = ("select", "insert", "update", "delete", "merge", "with", "values", "table")
-# Outside a transaction, any other statement has committed by the time that it returns.
-_COMMIT_NOTHING = ("select", "values", "table", "show", "set", "reset", "rollback", "abort")
+# A statement that starts with any other word does more than SELECT. So may a WITH or an EXPLAIN.
+_CHANGE_NOTHING = (
+    *("", "select", "values", "table", "with", "explain", "declare", "fetch", "move", "close"),
+    *("show", "set", "reset", "release", *_ENDINGS, *_BOUNDARIES),
+)
+_CHANGES_DATA = re.compile(r"\b(?:(?<!for )(?<!key )update|insert|delete|merge)\b")
 
 _DeadlineError = blend(OperationalError, DeadlineExceeded)
 
@@ -88,13 +93,14 @@ class _Timeout:
     def __init__(self) -> None:
         self.own: str | None = None  # the user's value as the server shows it, if that is known
         self.ours = False  # our value is in force in its place
+        self.source: Source = "default"  # of the latest statement's limit
         self.fires_at = NEVER  # no cancel before this instant can be ours
 
 
 _intercepted: weakref.WeakSet[object] = weakref.WeakSet()
 _timeouts: weakref.WeakKeyDictionary[object, _Timeout] = weakref.WeakKeyDictionary()
-# The connections that have run a handler's statement since they left the pool.
-_in_use: weakref.WeakSet[Connection] = weakref.WeakSet()
+# The transactions in which a handler has done more than SELECT.
+_changed: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class _Session:
@@ -194,26 +200,37 @@ def _first_word(statement: str) -> re.Match[str]:
     return first
 
 
-def _on_commit(*event_arguments: object) -> None:
+def _changes_data(statement: str) -> bool:
+    for part in _code(statement.lower()).split(";"):
+        word = _first_word(part)[1]
+        if word not in _CHANGE_NOTHING or (word in ("with", "explain") and _CHANGES_DATA.search(part)):
+            return True
+    return False
+
+
+def _on_commit(connection: Connection, *event_arguments: object) -> None:
     if (hop := current_scope.get().hop) is not None:
-        hop.sent("write")
+        hop.sent("write" if connection.get_transaction() in _changed else "unknown")  # a SELECT can write too
 
 
 def _after_execute(connection: Connection, cursor: object, statement: str, *rest: object) -> None:
-    if current_scope.get().hop is None or connection.get_transaction() is None:
-        return
-    if not _Session(connection).in_transaction() and _first_word(statement)[1].lower() not in _COMMIT_NOTHING:
-        _on_commit()
+    """Outside a transaction, a statement has committed by the time that it returns."""
+    transaction = connection.get_transaction()
+    if transaction is not None and transaction in _changed and not _Session(connection).in_transaction():
+        if _first_word(statement)[1].lower() not in ("rollback", "abort"):
+            _on_commit(connection)
+        _changed.discard(transaction)
 
 
-def _deadline_of_statement(connection: Connection) -> float:
+def _limit_of_statement(transaction: object, statement: str) -> Limit:
     scope, now = current_scope.get(), clock.now()
-    effect: Effect = "statement" if connection in _in_use else "first_statement"
-    deadline = scope.allowance(effect, now).waited
-    if scope.hop is not None and now < deadline:
-        _in_use.add(connection)
-        scope.hop.sent(effect)
-    return deadline
+    changes = scope.hop is not None and _changes_data(statement)
+    limit = scope.limit_for("write" if changes else "statement", now)
+    if scope.hop is not None and now < limit.hard:
+        scope.hop.sent("statement")
+        if changes:
+            _changed.add(transaction)
+    return limit
 
 
 def _on_execute(hook: str, cursor: Any, statement: str, *rest: Any) -> bool:
@@ -222,13 +239,14 @@ def _on_execute(hook: str, cursor: Any, statement: str, *rest: Any) -> bool:
     transaction = connection.get_transaction()
     if transaction is None:  # SQLAlchemy is setting the connection up
         return False
-    deadline = _deadline_of_statement(connection)
+    deadline, source, _, _ = _limit_of_statement(transaction, statement)
     if deadline == NEVER and transaction not in _timeouts:
         return False
     session = _Session(connection)
     timeout = _timeouts.get(transaction)
     if timeout is None or not session.in_transaction():
         timeout = _timeouts[transaction] = _Timeout()
+    timeout.source = source
 
     first = _first_word(statement)
     word, text = first[1].lower(), statement[first.start(1) :].lower()
@@ -285,15 +303,16 @@ def _on_error(context: ExceptionContext) -> Exception | None:
         return None
     if connection is None:
         return None
+    transaction = connection.get_transaction()
+    if transaction is None or (timeout := _timeouts.get(transaction)) is None:
+        return None
     if error.args != (_TOO_LATE,):
         # The server's message is translated, so only the time tells our cancel from someone else's.
         code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-        transaction = connection.get_transaction()
-        timeout = None if transaction is None else _timeouts.get(transaction)
-        if code != _QUERY_CANCELED or timeout is None or clock.now() < timeout.fires_at:
+        if code != _QUERY_CANCELED or clock.now() < timeout.fires_at:
             return None
     if (hop := current_scope.get().hop) is not None:
-        hop.deadline_raised()
+        hop.timed_out(timeout.source)
     hidden = connection.engine.hide_parameters
     blended: Exception = _DeadlineError(context.statement, context.parameters, error, hidden)
     return blended

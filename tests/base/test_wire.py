@@ -12,6 +12,7 @@ from hedgerow._serving.request import Request, Server
 from hedgerow_grpc._status import _retry_info
 
 NAMES = [
+    "x-request-soft-timeout-ms",
     *("x-request-timeout-ms", "grpc-timeout", "connect-timeout-ms", "x-envoy-expected-rq-timeout-ms"),
     *("x-previous-attempts", "grpc-previous-rpc-attempts", "x-envoy-attempt-count"),
     *("retry-after", "retry-after-ms", "date"),
@@ -35,7 +36,7 @@ quick = settings(max_examples=500, derandomize=True, deadline=None, database=Non
 @given(st.dictionaries(st.sampled_from(NAMES), values), values, st.binary())
 def test_any_value_is_harmless(headers, pushback, details):
     request = Request(Server("http", timeout=5), headers)
-    assert request.deadline <= clock.now() + 5 and request.previous_attempts >= 0
+    assert request.deadline.limit().hard <= clock.now() + 5 and request.deadline.previous_attempts >= 0
     hints = wire.read_retry_after(headers), wire.read_pushback(pushback)
     for wait in (*hints, _retry_info([("grpc-status-details-bin", details)])):
         if wait is not None:

@@ -97,7 +97,7 @@ async def test_a_call_with_no_limit_at_all_still_ends(connect, witness, monkeypa
     monkeypatch.setattr("hedgerow_http._client.sender.DEFAULT_TIMEOUT", 0.3)
     witness.script(HANG, then=Step(delay=0.5))
     error = (await connect().read()).error
-    assert isinstance(error, hedgerow.DeadlineExceeded) and "default limit of 30 s" in error.__notes__[0]
+    assert isinstance(error, hedgerow.DeadlineExceeded) and "default limit of 5 minutes" in error.__notes__[0]
     assert (await connect(Policy(timeout=math.inf)).read()).answer == "ok"
     assert (await connect().read(timeout=5)).answer == "ok"
     assert witness.count == 3

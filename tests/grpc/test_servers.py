@@ -60,7 +60,7 @@ async def test_a_stream_has_its_callers_deadline_and_not_the_servers(kind, spans
     assert [span.attributes["rpc.status_code"] for span in spans.ended] == ["OK", "OK"]
 
 
-async def test_an_uncaught_deadline_ends_a_stream(kind):
+async def test_an_uncaught_deadline_ends_a_stream(kind, caplog):
     def produce():
         yield b"1"
         raise hedgerow.DeadlineExceeded
@@ -71,6 +71,22 @@ async def test_an_uncaught_deadline_ends_a_stream(kind):
             while await call.read():
                 pass
         assert await call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    assert any(record.name.startswith("grpc") and record.exc_info for record in caplog.records)
+    caplog.clear()
+
+
+@pytest.mark.parametrize("bare", [False, True])
+async def test_trailers_given_as_a_dict_are_refused_as_in_grpcio(bare, caplog):
+    async def say(request, context):
+        context.set_trailing_metadata({"id": "42"})
+        return request
+
+    async with grpc_serving(
+        "grpc-aio", {"Say": grpc.unary_unary_rpc_method_handler(say)}, bare=bare
+    ) as channel:
+        call = channel.unary_unary("/test.Test/Say")(b"")
+        assert (await call.code(), tuple(await call.trailing_metadata())) == (grpc.StatusCode.UNKNOWN, ())
+    caplog.clear()
 
 
 @pytest.mark.parametrize("kind", ["grpc", "grpc-aio"])
@@ -188,7 +204,7 @@ async def test_cancelling_the_rpc_cancels_its_handler_in_the_same_turn():
             steps.append(step)
             await asyncio.sleep(0)
 
-    handling = _Handling(Request(Server("grpc"), {}), handler())
+    handling = _Handling(Request(Server("grpc"), {}).deadline, handler())
     await asyncio.sleep(0)
     handling.cancel()
     await handling.stop()
@@ -262,7 +278,7 @@ def test_repeats_of_a_key_are_read_up_to_a_limit():
     metadata = [("x-previous-attempts", "1")] * 40_000 + [("x-previous-attempts", "9")]
     details = types.SimpleNamespace(method="/test.Test/Do", invocation_metadata=metadata)
     served = Served(Server("grpc"), details, grpc.unary_unary_rpc_method_handler(print))
-    assert served.hedgerow.previous_attempts == 1
+    assert served.hedgerow.deadline.previous_attempts == 1
 
 
 async def test_a_read_that_learns_from_check_that_its_caller_left_is_no_server_error(spans, caplog):

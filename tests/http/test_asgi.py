@@ -13,6 +13,7 @@ import httpx
 import pytest
 import wsproto
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from wsproto import events
 
@@ -181,7 +182,9 @@ async def test_a_def_route_cannot_delay_its_504_or_other_requests(serve):
     assert (statuses, seen) == ([504, 200], [(True, 0)])
 
 
-@pytest.mark.parametrize(("method", "options"), [("GET", {}), ("POST", {"cancel_writes": True})])
+@pytest.mark.parametrize(
+    ("method", "options"), [("GET", {"cancel_on_disconnect": True}), ("POST", {"cancel_writes": True})]
+)
 async def test_a_route_is_cancelled_when_its_client_leaves(serve, method, options):
     sleeper = Sleeper()
     async with serve(sleeper.handle, **options) as client:
@@ -212,21 +215,38 @@ async def test_a_write_runs_on_when_its_client_leaves(serve):
         assert await sleeper.fate() == "finished"
 
 
-async def test_a_write_outlives_the_deadline_but_only_its_detached_calls_do(serve, below, witness):
+async def test_a_writes_calls_end_a_grace_after_the_timeout_unless_detached(serve, below, witness):
     dependency = below()
 
     async def handler():
         await asyncio.sleep(1.5 * LIMIT)
+        await dependency.post("/late")
+        await asyncio.sleep(3 * LIMIT)
         with pytest.raises(hedgerow.DeadlineExceeded):
-            await dependency.post("/late")
+            await dependency.post("/too-late")
         with hedgerow.detached():
             await dependency.post("/audit")
         return Reply("stored", 201)
 
-    async with serve(handler, timeout=LIMIT) as client:
+    async with serve(handler, timeout=LIMIT, grace=3 * LIMIT) as client:
         response = await client.post("/")
     assert (response.status_code, response.text) == (201, "stored")
-    assert [arrival.method for arrival in witness.arrivals] == ["POST /audit"]
+    assert [arrival.method for arrival in witness.arrivals] == ["POST /late", "POST /audit"]
+
+
+@starlettes
+async def test_a_write_that_asks_is_told_at_once_that_its_client_has_left(serve):
+    sleeper = Sleeper()
+
+    async def handler(request):
+        sleeper.state = "running"
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        sleeper.state = "finished"
+
+    async with serve(handler) as client:
+        await leave_midway(client, "POST", sleeper)
+        assert await sleeper.fate() == "finished"
 
 
 @starlettes
@@ -352,9 +372,9 @@ async def test_the_body_comes_once_and_then_the_real_disconnect(host, method):
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
-async def test_uncaught_give_ups_become_answers(serve, below, witness, method):
+async def test_uncaught_give_ups_become_answers(serve, below, witness, method, framework, errors):
     witness.script(HANG, then=DOWN)
-    dependency = below()
+    dependency = below(timeout=0.5)
 
     async def handler():
         (await dependency.get("/")).raise_for_status()
@@ -364,6 +384,9 @@ async def test_uncaught_give_ups_become_answers(serve, below, witness, method):
         down = await client.request(method, "/")
     assert (late.status_code, down.status_code) == (504, 503 if method == "GET" else 500)
     assert ("x-should-retry" in late.headers, down.headers["x-should-retry"]) == (method == "POST", "false")
+    # The caller's deadline caused the read's first error. All the others are the application's.
+    assert len(errors) == (0 if framework == "django-around" else 1 if method == "GET" else 2)
+    errors.clear()
 
 
 async def test_any_other_error_stays_the_frameworks(serve, framework, errors):
@@ -407,8 +430,6 @@ async def test_a_kept_connection_carries_nothing_over(serve, below, witness):
 
     async def handler(request):
         seen.append(hedgerow.remaining())
-        if "x-hang" in request.headers:
-            await asyncio.sleep(PATIENCE)
         if "x-call" in request.headers:
             await dependency.get("/")
         return Reply(status=503)
@@ -420,12 +441,12 @@ async def test_a_kept_connection_carries_nothing_over(serve, below, witness):
                 {"x-call": "1"},
                 {},
                 {"x-call": "1", "x-previous-attempts": "2"},
-                {"x-hang": "1", **SHORT},
+                {"x-request-timeout-ms": "5000"},
                 {"x-call": "1"},
             )
         ]
     assert len({response.extensions["network_stream"] for response in responses}) == 1
-    assert [response.status_code for response in responses] == [503, 503, 503, 504, 503]
+    assert [response.status_code for response in responses] == [503] * 5
     assert [seconds is None for seconds in seen] == [True, True, True, False, True]
     assert ["x-should-retry" in response.headers for response in responses[:2]] == [True, False]
     assert [arrival.headers.get("x-previous-attempts") for arrival in witness.arrivals[3:]] == [
@@ -507,7 +528,7 @@ async def test_a_dependency_is_not_closed_under_a_def_route(host, place):
 
 @only_uvicorn
 @starlettes
-async def test_an_error_after_the_504_spares_the_next_request_on_the_connection(serve, caplog):
+async def test_an_error_after_the_504_reaches_the_server_and_spares_the_next_request(serve, errors):
     writing = threading.Event()
 
     def handler(request):
@@ -519,9 +540,10 @@ async def test_an_error_after_the_504_spares_the_next_request_on_the_connection(
 
     async with serve(handler) as client:
         responses = [await client.get("/", headers=SHORT), await client.post("/")]
-        await eventually(lambda: "raised ValueError" in caplog.text)
+        await eventually(lambda: errors)
+    assert errors.pop().exc_info[0] is ValueError
     assert [response.status_code for response in responses] == [504, 200]
-    assert len({response.extensions["network_stream"] for response in responses}) == 1
+    assert responses[0].headers["connection"] == "close"
 
 
 @only_uvicorn
@@ -545,19 +567,32 @@ async def test_a_read_that_answers_too_late_keeps_its_background_tasks(serve, be
 
 
 @only_uvicorn
-async def test_an_endless_stream_that_starts_after_the_504_is_stopped(host):
-    sleeper, answered = Sleeper(), threading.Event()
+@pytest.mark.parametrize("spec_version", ["2.3", "2.4"])
+async def test_an_endless_stream_that_starts_after_the_504_is_stopped(host, errors, spec_version):
+    answered, ended = asyncio.Event(), []
 
-    async def app(scope, receive, send):
-        if scope["type"] == "http":
-            await asyncio.to_thread(answered.wait, PATIENCE)
-            await send({"type": "http.response.start", "status": 200})
-            await sleeper.handle()
+    async def chunks():
+        try:
+            while True:
+                yield b"x"
+                await asyncio.sleep(0.01)
+        finally:
+            ended.append(True)
 
-    async with host(HedgerowMiddleware(app)) as client:
+    async def handler():
+        await answered.wait()
+        return Reply(chunks())
+
+    app = application("starlette-around", handler)
+
+    async def versioned(scope, receive, send):
+        with contextlib.suppress(ClientDisconnect):
+            await app({**scope, "asgi": {"version": "3.0", "spec_version": spec_version}}, receive, send)
+
+    async with host(versioned) as client:
         assert (await client.get("/", headers=SHORT)).status_code == 504
         answered.set()
-        assert await sleeper.fate() == "cancelled"
+        await eventually(lambda: ended)
 
 
 @only_uvicorn
@@ -570,8 +605,8 @@ async def test_a_cancelled_routes_clean_up_may_wait(serve):
         finally:
             await clean_up.handle()
 
-    async with serve(handler) as client:
-        assert (await client.get("/", headers=SHORT)).status_code == 504
+    async with serve(handler, timeout=LIMIT) as client:
+        assert (await client.get("/")).status_code == 504
         assert (await sleeper.fate(), await clean_up.fate()) == ("cancelled", "finished")
 
 
@@ -634,7 +669,7 @@ def sleepy_site():
     async def handler():
         return await sleeper.handle() if sleeper.state == "new" else Reply(await sleeper.fate())
 
-    return application("starlette-inside", handler)
+    return application("starlette-inside", handler, safety={"GET /": "read"})
 
 
 def test_a_route_is_cancelled_under_granians_own_task_type():

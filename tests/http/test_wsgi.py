@@ -4,6 +4,7 @@ import asyncio
 import io
 import subprocess
 import sys
+import time
 import wsgiref.validate
 
 import django.core.asgi
@@ -70,7 +71,7 @@ def test_under_the_gunicorn_command(factory):
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False, timeout=60) as client:
                 texts = [client.get(path, headers=STATED).text for path in ("/", "/stream", "/file")]
                 assert (texts, client.get("/").text) == (["5", "NoneNone", "x" * 9], "None")
-                assert client.get("/late").json()["status"] == 504
+                assert client.get("/late").status_code == 504
         finally:
             server.terminate()
 
@@ -103,8 +104,9 @@ async def test_a_generator_keeps_to_the_protocol_and_is_closed_once(spans):
 
     def app(environ, start_response):
         try:
-            if environ["PATH_INFO"] == "/late":
-                late()
+            while environ["PATH_INFO"] == "/late":
+                hedgerow.check()
+                time.sleep(0.01)
             seconds = left()
             start_response("200 OK", [("content-type", "text/plain")])
             yield seconds.encode()
@@ -112,7 +114,8 @@ async def test_a_generator_keeps_to_the_protocol_and_is_closed_once(spans):
             closed.append(True)
 
     wrapped = wsgiref.validate.validator(WSGIMiddleware(app, tracer_provider=spans.provider))
-    fine, failed = await get(wrapped, "/", "/late", headers=STATED)
+    (fine,) = await get(wrapped, "/", headers=STATED)
+    (failed,) = await get(wrapped, "/late", headers={"x-request-timeout-ms": "200"})
     await eventually(lambda: len(spans.ended) == 2)
     assert (fine.text, failed.status_code, closed) == ("5", 504, [True, True])
 

@@ -18,7 +18,7 @@ from hedgerow._base import wire
 from hedgerow.testing import virtual_clock
 from protos.witness_pb2 import Note
 from tests.support import eventually
-from tests.support.servers import ALL_KINDS, GRPC_KINDS, serving
+from tests.support.servers import ALL_KINDS, ERROR_LOGS, GRPC_KINDS, serving
 from tests.support.witness import DOWN, HANG, Step
 
 TIMEOUT = "x-request-timeout-ms"
@@ -36,9 +36,9 @@ def adapter(kind):
 
 
 @pytest.fixture(autouse=True)
-def quiet_django(caplog):
-    """It logs every answer of 400 or more, and Flask logs an error before we turn it into an answer."""
-    for name in ("django.request", "tests.support.servers"):
+def quiet_servers(caplog):
+    """Each logs the errors that its handlers raise."""
+    for name in ERROR_LOGS:
         caplog.set_level(logging.CRITICAL, name)
     caplog.handler.setLevel(logging.NOTSET)
 
@@ -195,7 +195,7 @@ async def test_the_cause_counts_before_the_latest_call(kind, below, witness):
 
 async def test_any_other_error_stays_the_frameworks(kind, below, witness, caplog):
     witness.script(Step("not_found"))
-    for name in ("django.request", "tests.support.servers"):
+    for name in ERROR_LOGS:
         caplog.set_level(logging.NOTSET, name)
     async with serving(kind, below()) as ask:
         assert (await ask()).answer == "internal"
@@ -327,17 +327,26 @@ async def test_a_relayed_refusal_is_stripped(kind):
         assert (await ask(method="POST")).headers.keys().isdisjoint(relayed)
 
 
-async def test_a_write_that_has_run_invites_no_retry_unless_its_caller_calls_it_safe(
-    kind, below, witness, caplog
-):
+async def test_a_write_that_has_run_invites_no_retry_unless_its_caller_calls_it_safe(kind, below, witness):
     witness.script(then=Step("unavailable", wait=45))
     async with serving(kind, below()) as ask:
         write, safe = await ask(method="POST"), await ask([(wire.REPEATABLE, "true")], "POST")
     assert (write.answer, write.stop, write.wait) == ("internal", True, None)
     assert (safe.answer, safe.stop, safe.wait) == ("unavailable", False, 45)
-    logged = [record.getMessage() for record in caplog.records if "its answer is" in record.getMessage()]
-    assert len(logged) == 2 and "test_across_hops.py" in logged[0]
-    assert "scripted" not in logged[0] and witness.address not in logged[0]
+
+
+async def test_an_error_that_the_callers_deadline_caused_is_logged_by_hedgerow_alone(
+    kind, below, witness, caplog
+):
+    witness.script(HANG)
+    caught_first = kind in ("flask", "django")
+    for name in () if caught_first else ERROR_LOGS:
+        caplog.set_level(logging.NOTSET, name)
+    async with serving(kind, below()) as ask:
+        assert (await ask([(TIMEOUT, "300")])).answer == "deadline"
+        await eventually(lambda: caught_first or "deadline ran out" in caplog.text)
+    logged = [record.getMessage() for record in caplog.records if "deadline ran out" in record.getMessage()]
+    assert caught_first or ("test_across_hops.py" in logged[0] and "scripted" not in logged[0])
 
 
 async def test_a_deadline_inside_a_vendors_error_is_found(kind):

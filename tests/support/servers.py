@@ -38,6 +38,16 @@ ALL_KINDS = (*KINDS, "aiohttp", "flask", "django")
 # These can also run an async function as their handler.
 ASYNC_KINDS = ("grpc-aio", "asgi-inside", "aiohttp")
 
+# Where the servers and frameworks log a handler's error.
+ERROR_LOGS = (
+    "django.request",
+    __name__,
+    "uvicorn.error",
+    "aiohttp.server",
+    "grpc._server",
+    "grpc._cython.cygrpc",
+)
+
 _ANSWER_OF = {status: answer for answer, statuses in ANSWERS.items() for status in statuses}
 _ANSWER_OF["UNKNOWN"] = "internal"
 

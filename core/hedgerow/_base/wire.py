@@ -14,8 +14,8 @@ from collections.abc import Mapping
 Headers = Mapping[str, str]
 
 TIMEOUT = "x-request-timeout-ms"
+SOFT_TIMEOUT = "x-request-soft-timeout-ms"
 PREVIOUS_ATTEMPTS = "x-previous-attempts"
-GRACE = "x-request-grace-ms"
 REPEATABLE = "x-request-repeatable"
 UNPROCESSED = "x-request-unprocessed"
 REFUSED = "x-request-refused"
@@ -27,10 +27,9 @@ IDEMPOTENCY_KEY = "idempotency-key"
 REPLAYED = "idempotent-replayed"
 
 # These describe one attempt. A handler that forwards its own request's headers must not forward them.
-OF_ONE_ATTEMPT = frozenset({TIMEOUT, PREVIOUS_ATTEMPTS, GRACE, REPEATABLE})
+OF_ONE_ATTEMPT = frozenset({TIMEOUT, SOFT_TIMEOUT, PREVIOUS_ATTEMPTS, REPEATABLE})
 
 _GRPC_TIMEOUT = "grpc-timeout"
-_MILLISECOND_TIMEOUTS = (TIMEOUT, "connect-timeout-ms", "x-envoy-expected-rq-timeout-ms")
 _GRPC_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 # Each header that counts attempts, and its value on a first attempt.
 _ATTEMPT_COUNTS = {PREVIOUS_ATTEMPTS: 0, "grpc-previous-rpc-attempts": 0, "x-envoy-attempt-count": 1}
@@ -50,14 +49,19 @@ def _valid(value: str, form: re.Pattern[str]) -> list[str]:
     return [part for part in map(str.strip, value.split(",")) if form.fullmatch(part)]
 
 
+def read_milliseconds(headers: Headers, name: str) -> float:
+    """The smallest time left, in seconds, among the values of one header. Infinity if none is usable."""
+    if name not in headers:
+        return math.inf
+    parts = (
+        part for part in _valid(headers[name], _DECIMAL) if len(part.partition(".")[0].lstrip("0")) <= 10
+    )
+    return min(map(float, parts), default=math.inf) / 1000
+
+
 def read_timeout(headers: Headers) -> float:
-    """The smallest time left that any header gives, or infinity."""
-    seconds = math.inf
-    for name in _MILLISECOND_TIMEOUTS:
-        if name in headers:
-            for part in _valid(headers[name], _DECIMAL):
-                if len(part.partition(".")[0].lstrip("0")) <= 10:
-                    seconds = min(seconds, float(part) / 1000)
+    """The smallest hard timeout that the caller itself states, or infinity."""
+    seconds = min(read_milliseconds(headers, TIMEOUT), read_milliseconds(headers, "connect-timeout-ms"))
     if _GRPC_TIMEOUT in headers:
         for part in _valid(headers[_GRPC_TIMEOUT], _GRPC_DURATION):
             seconds = min(seconds, int(part[:-1]) * _GRPC_UNITS[part[-1]])

@@ -12,6 +12,7 @@ from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Outcome
 from hedgerow._calling.history import AttemptState
 from hedgerow._calling.sender import Failure, Reply
+from hedgerow._runtime import timers
 from hedgerow._telemetry.propagation import inject_trace
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class LiveAttempt:
     __slots__ = (
         *("call", "state", "number", "replica", "span", "context", "reply", "error", "abandoned", "backstop"),
-        *("unfinished", "cancellers", "_delegated", "_paused", "_paused_at"),
+        *("unfinished", "cancellers", "_delegated", "_paused", "_paused_at", "_expiry"),
     )
 
     def __init__(self, call: "AnyCall", state: AttemptState) -> None:
@@ -34,7 +35,8 @@ class LiveAttempt:
         self.reply: Reply | None = None  # until it is delivered or discarded
         self.error: Exception | None = None
         self.abandoned = False
-        self.backstop = call.sender.backstop
+        self.backstop = 0.0 if call.limits.relayed else call.sender.backstop
+        self._expiry: timers.Timer | None = None
         self._delegated = False
         self.unfinished: list[None] | None = None  # a list, as two threads may come to take its entry at once
         self.cancellers: tuple[Callable[[], object], ...] = ()
@@ -52,7 +54,7 @@ class LiveAttempt:
 
     def headers(self) -> dict[str, str]:
         call, state = self.call, self.state
-        headers = call.limits.headers(state, call.description.library_timeout)
+        headers = call.limits.headers(state)
         if call.key is not None:
             headers[wire.IDEMPOTENCY_KEY] = call.key
         if call.route.declared_repeatable:
@@ -64,9 +66,13 @@ class LiveAttempt:
         return headers
 
     def delegate_timeout(self) -> float | None:
-        state = self.state
-        state.limit, self._delegated = state.expires, True  # the library will not hear of a later deadline
-        return None if state.limit == NEVER else state.limit - clock.now()
+        state, limits = self.state, self.call.limits
+        if limits.relayed:
+            instant = limits.own
+        else:
+            instant = state.limit = state.expires  # the library will not hear of a later deadline
+            self._delegated = True
+        return None if instant == NEVER else instant - clock.now()
 
     def pause(self) -> None:
         if self.state.waiting_since is not None:
@@ -94,7 +100,16 @@ class LiveAttempt:
         if self.abandoned:  # `cancel` may have missed it
             callback()
 
+    def on_expiry(self, callback: Callable[[], object]) -> None:
+        if self.call.limits.relayed and self.unfinished:
+            if (left := self.time_left()) <= 0:
+                callback()
+            elif left < NEVER:
+                self._expiry = timers.call_later(left, lambda: self.on_expiry(callback))
+
     def finish(self, ending: Outcome | Failure | None = None) -> None:
+        if self._expiry is not None:
+            self._expiry.cancel()
         try:
             (self.unfinished or []).pop()
         except IndexError:

@@ -124,6 +124,8 @@ class Call(Generic[AnySender]):
     # For drivers. Each makes sure that only one thread decides at a time.
 
     def begin(self) -> None:
+        if self.hop is not None and self.route.effect == "write":
+            self.hop.sent("write")  # before its first attempt, which may have to wait its turn
         if self.client.telemetry.active():
             self._observer = CallTelemetry(self, self.client.telemetry, clock.now())
         if self.route.safety_fix is not None and self.route.policy.hedge is not None:
@@ -202,6 +204,8 @@ class Call(Generic[AnySender]):
         if engine.running:
             self._close_attempts()
         self.attempts = {}
+        if self.limits.held_too_long(clock.now()):
+            log.no_limit_of_its_own(self.subject())
         if last is None or last.reply is None or reason != "ok":
             return self._failed_result(last)
         value, last.reply = last.reply.value, None
@@ -214,7 +218,7 @@ class Call(Generic[AnySender]):
     # For attempts
 
     def refresh(self) -> None:
-        """An inherited deadline may have lapsed or gained its grace, and the default one may be paused."""
+        """An inherited deadline may have lapsed or turned soft, and the default one may be paused."""
         if self.limits.may_move:
             now = clock.now()
             self.limits.update(

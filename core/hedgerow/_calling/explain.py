@@ -78,8 +78,11 @@ def _limits(route: Route, description: Description, scope: Scope) -> Iterator[tu
     left = max(limits.deadline - now, 0.0)
     yield (
         "time limit",
-        "none" if left == NEVER else f"{duration(round(left, 3))}, from {LIMITS[limits.source]}",
+        "none" if left == NEVER else f"{duration(round(left, 3))}, hard, from {LIMITS[limits.source]}",
     )
+    instant, source, kind = limits.sooner()
+    if kind == "soft":
+        yield "deadline", f"{duration(round(max(instant - now, 0.0), 3))}, soft, from {LIMITS[source]}"
     if policy.attempt_timeout != "auto":
         yield "attempt timeout", wording.attempt_timeout(policy)
     elif route.tail_latency is None:

@@ -66,6 +66,10 @@ def announce(
     if call.hop is not None:
         call.hop.latest = give_up
         call.hop.rate_limited |= rate_limited
+        if give_up.trouble == "deadline":
+            call.hop.timed_out(call.limits.source)
+    if call.route.effect == "unknown" and failure.get("hedgerow.deadline.source") == "caller":
+        log.undeclared_cut(subject)
     if reason == "unsafe" and call.route.safety_fix is not None:
         log.undeclared(subject, "retried", call.route.safety_fix)
     elif reason == "unsafe" and rate_limited:

@@ -5,17 +5,22 @@ from hedgerow._base.clock import LONGEST, NEVER
 from hedgerow._calling.history import AttemptState
 from hedgerow._calling.route import Route
 from hedgerow._calling.sender import Description
-from hedgerow._runtime.scope import Scope, Source
+from hedgerow._runtime.hop import Limit, Source
+from hedgerow._runtime.scope import Scope
 from hedgerow._telemetry.log import LIMITS
+
+# All that a call waits between its attempts, unless its user gave it a time to wait in.
+_LONGEST_WAIT = 30.0
+# What it may always wait, however short the client library's timeout, or the time left of its request.
+_SHORTEST_WAIT, _SHORTEST_WAIT_IN_A_REQUEST = 5.0, 2.0
 
 
 class Limits:
-    """`deadline` ends the wait for a response, and `body_deadline` what follows it."""
+    """`deadline` ends the wait for a response, and `body_deadline` what follows it. Both are hard.
 
-    __slots__ = (
-        *("deadline", "body_deadline", "source", "grace_from", "may_move"),
-        *("_route", "_scope", "_started", "_own", "_own_source", "_default", "_told"),
-    )
+    `own` is the part of them that cannot move. A `relayed` stream's library and server are given only that
+    as hard, since the inherited deadline lapses if the handler passes the stream on to its caller.
+    """
 
     def __init__(self, description: Description, route: Route, scope: Scope, now: float) -> None:
         own, timeout = description.not_after, description.timeout
@@ -33,48 +38,88 @@ class Limits:
             source = "default"
             if route.has_default_timeout and timeout is None and description.default_timeout is not None:
                 default = now + description.default_timeout
+        hop, operation = scope.hop, route.operation
+        self._description = description
         self._route = route
         self._scope = scope
         self._started = now
         self._default = default
-        self._own = self._told = self.body_deadline = own
         self._own_source = self.source = source
+        self.own = self.body_deadline = own
+        self.current = Limit(own, source)
         self.deadline = default if own == NEVER else own
-        self.grace_from = NEVER
-        self.may_move = scope.hop is not None or default < NEVER
-        if scope.hop is not None:
+        self.may_move = hop is not None or default < NEVER
+        self.relayed = False
+        if hop is not None:
+            stream = operation.request_streaming or operation.response_streaming
+            self.relayed = stream and hop.relays_streams and operation.protocol == "grpc"
             self.update(0.0)
             # It stands in for an inherited deadline that lapses, and must not be the sooner of the two.
             self._default = max(default, self.deadline)
 
     def update(self, paused: float) -> None:
         """`paused` is the time spent waiting on our own side, which the default limit does not count."""
-        allowance = self._scope.allowance(self._route.effect, self._started)
-        self._told, waited, self.source, self.grace_from = allowance.until(self._own, self._own_source)
-        # On gRPC the time told is also the time waited.
-        deadline = self._told if self._route.operation.protocol == "grpc" else waited
-        if deadline < NEVER:
-            self.deadline = self.body_deadline = min(deadline, self._started + LONGEST)
+        inherited = self._scope.limit_for(self._route.effect, self._started)
+        self.current = limit = inherited.until(self.own, self._own_source)
+        if limit.hard < NEVER:
+            self.deadline = self.body_deadline = min(limit.hard, self._started + LONGEST)
+            self.source = limit.source
         else:
             self.deadline, self.body_deadline, self.source = self._default + paused, NEVER, "default"
 
-    def headers(self, attempt: AttemptState, library_timeout: float | None) -> dict[str, str]:
-        now, told = clock.now(), self._told if self._told < attempt.limit else attempt.limit
-        if told <= now < attempt.expires:  # a write that is still waited for, but only now gets to leave
-            late = self._scope.allowance(self._route.effect, now)
-            told, self.grace_from = min(late.told, attempt.expires), late.grace_from
-        if told == NEVER:
-            if self._route.hedge is None:
-                return {}
-            # A server cancels a read whose client leaves only if that client stated a time.
-            told = min(self.deadline, now + min(library_timeout or LONGEST, LONGEST))
-        headers = {wire.TIMEOUT: str(int((told - now) * 1000)) if told > now else "0"}
-        if told > self.grace_from:
-            headers[wire.GRACE] = str(int((told - self.grace_from) * 1000) + 1)
+    def sooner(self) -> tuple[float, Source, str]:
+        """The deadline that spans and `explain` show, with its source, and whether it is hard or soft."""
+        return self.current._replace(hard=self.deadline, source=self.source).sooner()
+
+    @property
+    def wait_allowance(self) -> float:
+        """The seconds that the waits between attempts may total. They must also fit the hard deadline."""
+        route, scope, description = self._route, self._scope, self._description
+        hop = scope.hop
+        if (route.timeout or NEVER) < NEVER or scope.limit < NEVER:
+            return NEVER
+        if hop is not None and hop.has_time_to_wait and not scope.detached:
+            return NEVER
+        seconds, retry = _LONGEST_WAIT, route.policy.retry
+        if route.policy.rate_limit is not None or (retry is not None and retry.attempts is None):
+            return seconds
+        if given := description.timeout or description.library_timeout:
+            seconds = min(seconds, max(given, _SHORTEST_WAIT))
+        if hop is not None and hop.holds_a_request():
+            instant, _, _ = scope.visible_limit().sooner()
+            left = instant - self._started if instant < NEVER else 0.0
+            seconds = min(seconds, max(left, _SHORTEST_WAIT_IN_A_REQUEST))
+        return seconds
+
+    def held_too_long(self, now: float) -> bool:
+        """Whether nothing but the default limited the call, and it outlasted a soft deadline or 30 s."""
+        if (
+            self.source != "default"
+            or self._description.library_timeout
+            or not self._route.has_default_timeout
+        ):
+            return False
+        return self._started < self.current.soft < now or now - self._started > _LONGEST_WAIT
+
+    def headers(self, attempt: AttemptState) -> dict[str, str]:
+        now, (hard, _, soft, _) = clock.now(), self.current
+        if self.relayed:
+            hard, soft = self.own, min(hard, soft)
+        hard = min(hard, attempt.limit)
+        if hard == NEVER and self._route.hedge is not None:
+            # A server stops a read whose client leaves only if that client stated a time.
+            hard = min(self.deadline, now + min(self._description.library_timeout or LONGEST, LONGEST))
+        headers = {}
+        if hard < NEVER:
+            headers[wire.TIMEOUT] = str(int(max(hard - now, 0) * 1000))
+        if soft < hard:
+            headers[wire.SOFT_TIMEOUT] = str(int(max(soft - now, 0) * 1000))
         return headers
 
     def describe(self) -> str:
         """For the message of a timeout."""
         if self.source != "default":
             return f"; the limit was {LIMITS[self.source]}"
-        return " (Hedgerow's default limit of 30 s; give a timeout, or Policy(timeout=math.inf) for none)"
+        return (
+            " (Hedgerow's default limit of 5 minutes; give a timeout, or Policy(timeout=math.inf) for none)"
+        )

@@ -7,7 +7,7 @@ from hedgerow._base.outcome import RETRIED_BY_DEFAULT, STILL_RUNNING, Outcome
 from hedgerow._policy.a6 import A6Policy, A6Retry
 from hedgerow._policy.patterns import Match
 from hedgerow._policy.settings import Safety
-from hedgerow._runtime.scope import Effect
+from hedgerow._runtime.hop import Effect
 from hedgerow._targets.discovery import Replicas
 from hedgerow._targets.replica import Replica
 from hedgerow._targets.target import target_named

@@ -10,8 +10,8 @@ from hedgerow._base.errors import CircuitOpen, DeadlineExceeded
 from hedgerow._base.outcome import TIMEOUT, GiveUp, Outcome
 from hedgerow._calling.route import Operation
 
-# How long a call waits for a response when nothing at all limits it.
-DEFAULT_TIMEOUT = 30.0
+# How long a call waits for a response when nothing hard limits it. It must end hangs, and not honest work.
+DEFAULT_TIMEOUT = 300.0
 
 OwnError = type[DeadlineExceeded] | type[CircuitOpen]
 
@@ -26,7 +26,7 @@ class Description(NamedTuple):
         default_timeout: The seconds that apply if nothing else limits it. None means no limit.
         body: "memory" may be hedged, "rewindable" may be retried, and "once" only if none of it left.
         not_after: The instant, by `now()`, at which the policy's timeout of an earlier redirect hop ends.
-        library_timeout: The client library's own limit on the wait for a response, in seconds.
+        library_timeout: The seconds that the user gave the client library to wait for a response.
         previous_attempts: How often a layer above, such as a vendor's SDK, has already tried.
         incidental: The library makes this request on the way to the caller's own, as for a token.
         foreign: A redirect led to another origin, which gets no trace context and no attempt count.
@@ -112,6 +112,9 @@ class Attempt(Protocol):
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """Say how to stop it from another thread, perhaps twice. An async attempt is cancelled as a task."""
+
+    def on_expiry(self, callback: Callable[[], object]) -> None:
+        """Say how to end its stream, from another thread, at a deadline that `delegate_timeout` left out."""
 
     def finish(self, ending: Outcome | Failure | None = None) -> None:
         """Its body or stream has ended, as its reply said unless `ending` says otherwise."""

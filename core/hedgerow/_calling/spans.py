@@ -123,9 +123,11 @@ class CallTelemetry:
 def _add_start(attributes: dict[str, Any], call: "AnyCall", attempt: "LiveAttempt") -> dict[str, Any]:
     attributes["hedgerow.attempt.number"] = attempt.number
     attributes["hedgerow.attempt.kind"] = attempt.state.kind
-    if call.engine.deadline < NEVER:
-        attributes["hedgerow.deadline.remaining"] = call.engine.deadline - attempt.state.started
-        attributes["hedgerow.deadline.source"] = call.limits.source
+    instant, source, kind = call.limits.sooner()
+    if instant < NEVER:
+        attributes["hedgerow.deadline.remaining"] = max(instant - attempt.state.started, 0.0)
+        attributes["hedgerow.deadline.source"] = source
+        attributes["hedgerow.deadline.kind"] = kind
     return attributes
 
 

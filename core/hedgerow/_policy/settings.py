@@ -189,7 +189,7 @@ class Policy:
     """How long a call may take, and when it is sent again.
 
     Args:
-        timeout: The seconds for the whole call. `math.inf` also lifts the default limit of 30 s.
+        timeout: The seconds for the whole call. `math.inf` also lifts the default limit of 5 minutes.
         attempt_timeout: The seconds that one attempt waits for its first response. "auto" learns them.
         retry: When to try again. None leaves that to the caller.
         hedge: When to send a slow read again.

@@ -5,88 +5,17 @@ from collections import ChainMap
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
 from types import TracebackType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from hedgerow._base import clock
 from hedgerow._base.clock import NEVER
 from hedgerow._base.errors import ConfigError, DeadlineExceeded
-from hedgerow._base.outcome import GiveUp
 from hedgerow._base.validation import check_number
 from hedgerow._policy.settings import Policy
 from hedgerow._runtime.alarm import Alarm
-
-# How long the handler of a repeat leaves retrying to its caller. A long-lived stream must get its own back.
-REPEAT_PERIOD = 10.0
-
+from hedgerow._runtime.hop import NO_LIMIT, Effect, Hop, Limit
 
 Changes = ChainMap[str, Any]
-
-
-# What is known of a call: that it only reads, that it writes, or neither. SQL has rules of its own, which
-# depend on whether the statement is the first on its connection.
-Effect = Literal["read", "write", "unknown", "statement", "first_statement"]
-# Which limit bounds a call.
-Source = Literal["caller", "server", "block", "policy", "call", "default"]
-
-
-class Allowance(NamedTuple):
-    """The time that one call may take, as instants."""
-
-    told: float  # what the callee is told
-    waited: float  # how long the caller waits, where a protocol lets that be longer; never before `told`
-    source: Source
-    grace_from: float = NEVER  # what is told past this instant is grace
-
-    def until(self, limit: float, source: Source) -> "Allowance":
-        """The same, under a limit that has no grace."""
-        if limit >= self.waited:
-            return self
-        return Allowance(min(self.told, limit), limit, source, self.grace_from)
-
-
-UNLIMITED = Allowance(NEVER, NEVER, "default")
-
-
-class Hop:
-    """One handler's run. Every copy of the context holds this same object, so a lapse reaches them all."""
-
-    __slots__ = (
-        *("deadline", "previous_attempts", "repeat_until", "latest", "rate_limited", "detached_blocks"),
-        "possible_writes",
-    )
-
-    def __init__(self, deadline: float, previous_attempts: int, now: float) -> None:
-        self.deadline = deadline
-        self.previous_attempts = previous_attempts
-        self.repeat_until = now + REPEAT_PERIOD if previous_attempts else -NEVER
-        self.latest: GiveUp | None = None  # None if the latest call succeeded
-        self.rate_limited = False  # some call was
-        self.detached_blocks: list[None] = []  # one entry for each that is open; threads may share it
-        self.possible_writes = 0  # commits, and attempts of calls that are not known reads
-
-    def time_limit(self) -> float:
-        """The instant that `remaining()` and `check()` report."""
-        return self.deadline
-
-    def allowance(self, effect: Effect, started: float) -> Allowance:
-        """For a call that began at `started`. A running call asks again, since the answer may grow."""
-        return Allowance(self.deadline, self.deadline, "caller")
-
-    def sent(self, effect: Effect) -> None:
-        """An attempt of a call with this effect is leaving. A commit counts as a write."""
-        if effect in ("write", "unknown"):
-            self.possible_writes += 1
-
-    def deadline_raised(self) -> None:
-        """`check()` or a statement has raised a deadline error. Calls say so in `latest`."""
-
-    def holds_a_request(self) -> bool:
-        """Whether a wait here keeps a server's request, and perhaps its thread, waiting too."""
-        return False
-
-    def lapse(self) -> None:
-        self.deadline = NEVER
-        self.repeat_until = -NEVER
 
 
 class Scope:
@@ -107,13 +36,14 @@ class Scope:
         # The hop's deadline does not apply. It still hears how calls end, or retries would multiply.
         self.detached = detached
 
-    def deadline(self) -> float:
+    def visible_limit(self) -> Limit:
+        """What `remaining()` and `check()` go by."""
         hop = self.hop
-        return self.limit if hop is None or self.detached else min(self.limit, hop.time_limit())
+        return (NO_LIMIT if hop is None or self.detached else hop.limit()).until(self.limit, "block")
 
-    def allowance(self, effect: Effect, started: float) -> Allowance:
+    def limit_for(self, effect: Effect, started: float) -> Limit:
         hop = self.hop
-        inherited = UNLIMITED if hop is None or self.detached else hop.allowance(effect, started)
+        inherited = NO_LIMIT if hop is None or self.detached else hop.limit_for(effect, started)
         return inherited.until(self.limit, "block")
 
 
@@ -121,28 +51,28 @@ _EMPTY = Scope()
 current_scope: ContextVar[Scope] = ContextVar("hedgerow.scope", default=_EMPTY)
 
 
-def leave(token: Token[Scope]) -> None:
+def leave(token: Token[Any]) -> None:
     # An abandoned generator is closed in some other context, where there is nothing to restore.
-    try:  # noqa: SIM105 (this is on every request's path)
-        current_scope.reset(token)
-    except ValueError:
-        pass
+    with contextlib.suppress(ValueError):
+        token.var.reset(token)
 
 
 def remaining() -> float | None:
-    """The seconds left of the ambient deadline, never below zero, or None if there is none.
-
-    In a handler this is the caller's time, without the grace.
-    """
-    instant = current_scope.get().deadline()
+    """The seconds left of the sooner deadline, hard or soft, never below zero. None if there is none."""
+    instant, _, _ = current_scope.get().visible_limit().sooner()
     return None if instant == NEVER else max(instant - clock.now(), 0.0)
 
 
 def check() -> None:
-    """Raise `DeadlineExceeded` if the ambient deadline has passed."""
-    if remaining() == 0:
-        if (hop := current_scope.get().hop) is not None:
-            hop.deadline_raised()
+    """Raise `DeadlineExceeded` if a limit of your own has passed, or a deadline that arrived hard.
+
+    It does so in a write too, since the code asked. It never does for a deadline that arrived soft.
+    """
+    scope = current_scope.get()
+    limit = scope.visible_limit()
+    if limit.hard <= clock.now():
+        if scope.hop is not None:
+            scope.hop.timed_out(limit.source)
         raise DeadlineExceeded("the deadline has passed")
 
 
@@ -150,7 +80,7 @@ class deadline:
     """Give a block at most `seconds` from when it is entered. None adds no limit.
 
     Blocks nest, and only shrink. `with` limits the calls made inside; `async with` also cancels the
-    block, and raises `DeadlineExceeded`. The block's own limit has no grace.
+    block, and raises `DeadlineExceeded`. The limit is hard, for writes too.
 
     Args:
         seconds: The most that the block may take, or None.
@@ -177,10 +107,14 @@ class deadline:
     async def __aenter__(self) -> None:
         self.__enter__()
         scope = current_scope.get()
+
+        def ends() -> float:
+            # The block may hold a write, which its caller's deadline must not cut.
+            return scope.limit_for("write", clock.now()).hard
+
         # A moment later, so that a call in the block ends as a timeout, and can serve its fallback.
-        margin = clock.kept_back(max(scope.deadline() - clock.now(), 0)) / 2
-        # The block may hold a write, which the caller's deadline must not cut while it has the grace.
-        self._alarm = Alarm(lambda: scope.allowance("write", clock.now()).waited + margin)
+        margin = clock.kept_back(max(ends() - clock.now(), 0)) / 2
+        self._alarm = Alarm(lambda: ends() + margin)
         self._alarm.__enter__()
 
     async def __aexit__(

@@ -1,16 +1,18 @@
-"""What a failed request is answered with, and how an error that became an answer is logged."""
+"""What a failed request is answered with, and which hints go with an answer."""
 
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hedgerow._base import wire
 from hedgerow._base.errors import DeadlineExceeded
-from hedgerow._base.outcome import Status, Trouble, marked
+from hedgerow._base.outcome import CALLERS_FAULT, RATE_LIMITED, Status, Trouble, give_up_behind, marked
+from hedgerow._serving.deadlines import RequestDeadline
 from hedgerow._telemetry import summaries
 from hedgerow._telemetry.providers import type_name
 
 Pairs = Sequence[tuple[str, str]]
+Value = TypeVar("Value", bound=str | bytes)
 
 HINTS = frozenset({wire.RETRY_AFTER, wire.RETRY_AFTER_MS, wire.PUSHBACK})
 STOPS = frozenset({wire.SHOULD_RETRY, wire.PUSHBACK})
@@ -52,12 +54,93 @@ DEPENDENCY_DOWN = Reason(503, "UNAVAILABLE", "A dependency is unavailable.")
 WRITE_FAILED = Reason(500, "UNKNOWN", "A dependency is unavailable, and the request may have had effects.")
 
 
-def advice(protocol: str, wait: float | None, stop: bool) -> list[tuple[str, str]]:
-    return wire.http_advice(wait, stop) if protocol == "http" else wire.grpc_advice(wait, stop)
+class Answers:
+    """Of one request. `repeatable` says that its handler may safely run again."""
 
+    refused = False  # the answer may say that nothing was done, since no handler ran
 
-def same_status(answered: Status, below: Status | None) -> bool:
-    return _AS_HTTP.get(answered, answered) == _AS_HTTP.get(below, below)
+    def __init__(
+        self, protocol: str, hop: RequestDeadline, method: str, path: str, *, repeatable: bool
+    ) -> None:
+        self._protocol = protocol
+        self._hop = hop
+        self._method = method
+        self._path = path
+        self._repeatable = repeatable
+
+    def overloaded(self, wait: float) -> ErrorAnswer:
+        self.refused = True
+        headers = [*self._hint_headers(wait, False), (wire.UNPROCESSED, "true")]
+        return OVERLOADED.answer(self._protocol, self.own_headers(None, headers))
+
+    def late(self) -> ErrorAnswer:
+        return self._in_handlers_place(TOO_LATE, None)
+
+    def for_error(self, error: BaseException) -> ErrorAnswer | None:
+        """None if its cause is not known."""
+        trouble = trouble_behind(error)
+        if trouble is None:
+            return None
+        down = DEPENDENCY_DOWN if self._may_be_repeated() else WRITE_FAILED
+        return self._in_handlers_place(TOO_LATE if trouble == "deadline" else down, error)
+
+    def own_headers(
+        self, status: Status | None, headers: Sequence[tuple[str, Value]], error: BaseException | None = None
+    ) -> Sequence[tuple[str, Value | str]]:
+        """The headers or trailers to send with the handler's own answer: `headers` itself if none changes.
+
+        `status` is None while that is not known. `error` is the one that the handler is dealing with.
+        """
+        names = {name.lower() for name, _ in headers}
+        dropped, added = names & ABOUT_REFUSAL, []
+        # Unless we refused the request, such a header was relayed and says nothing of what was done here.
+        if self.refused and wire.UNPROCESSED in names:
+            added = [
+                (wire.UNPROCESSED, "true"),
+                (wire.REFUSED, wire.request_digest(self._method, self._path)),
+            ]
+        if status is not None and status != "OK" and not (isinstance(status, int) and status < 400):
+            wait, stop = self._hints(status, error) if names.isdisjoint(HINTS) else (None, False)
+            if status in RATE_LIMITED and self._hop.rate_limited and not self._may_be_repeated():
+                # Callers take this status to mean that nothing was done, but the handler has run.
+                dropped |= names & STOPS
+                added += wire.http_advice(wait, False) if self._protocol == "http" else []
+                added += self._hint_headers(None, True)
+            else:
+                added += self._hint_headers(wait, stop and names.isdisjoint(STOPS))
+        if not (dropped or added):
+            return headers
+        return [*(pair for pair in headers if pair[0].lower() not in dropped), *added]
+
+    def with_hints(
+        self, headers: Sequence[tuple[str, Value]], hints: Pairs
+    ) -> Sequence[tuple[str, Value | str]]:
+        """An application's headers, with the hints of one of our answers unless it gave its own."""
+        names = {name.lower() for name, _ in headers}
+        return [*self.own_headers(None, headers), *(hints if names.isdisjoint(HINTS | STOPS) else ())]
+
+    def _may_be_repeated(self) -> bool:
+        return self._repeatable or self._hop.keyed  # a keyed handler runs once, however often it is called
+
+    def _hints(self, status: Status, error: BaseException | None) -> tuple[float | None, bool]:
+        """The wait and the stop to pass on with a failed answer."""
+        if status in CALLERS_FAULT:
+            return None, False
+        if cause := give_up_behind(error):
+            return cause.wait, cause.stop
+        if (latest := self._hop.latest) is None:
+            return None, False
+        # The latest call may have nothing to do with this failure, and its hint could be an hour long.
+        same_status = _AS_HTTP.get(status, status) == _AS_HTTP.get(latest.status, latest.status)
+        return latest.wait if status in RATE_LIMITED or same_status else None, latest.stop
+
+    def _hint_headers(self, wait: float | None, stop: bool) -> list[tuple[str, str]]:
+        return wire.http_advice(wait, stop) if self._protocol == "http" else wire.grpc_advice(wait, stop)
+
+    def _in_handlers_place(self, reason: Reason, error: BaseException | None) -> ErrorAnswer:
+        answer = reason.answer(self._protocol, ())
+        wait, stop = self._hints(answer.status, error) if self._may_be_repeated() else (None, True)
+        return answer._replace(headers=self._hint_headers(wait, stop))
 
 
 def _causes(error: BaseException) -> list[BaseException]:
@@ -80,8 +163,8 @@ def trouble_behind(error: BaseException, depth: int = 0) -> Trouble | None:
     return None
 
 
-def log_uncaught(name: str, consequence: str, error: BaseException) -> None:
-    """The framework would have logged this error. Its message is left out, as that may hold a URL or body."""
+def log_out_of_time(name: str, error: BaseException) -> None:
+    """The error's message is left out, as that may hold a URL or a body."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     frames = "".join(
@@ -89,13 +172,5 @@ def log_uncaught(name: str, consequence: str, error: BaseException) -> None:
         for frame, line in traceback.walk_tb(error.__traceback__)
     )
     kind = type_name(error)
-    message = "%s raised %s, and %s%s"
-    summaries.warn(
-        (name, kind, consequence, frames),
-        message,
-        name,
-        kind,
-        consequence,
-        frames,
-        fields={"error.type": kind},
-    )
+    message = "%s raised %s, because its caller's deadline ran out%s"
+    summaries.warn((name, kind, frames), message, name, kind, frames, fields={"error.type": kind})

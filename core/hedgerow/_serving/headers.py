@@ -1,16 +1,14 @@
 """Reads a request's headers or metadata, in time that is linear in their size."""
 
-import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from hedgerow._base import wire
-from hedgerow._base.clock import NEVER
 
 # Further values of one name are ignored. The application still gets them all.
 MOST_REPEATS = 64
 
 _ENVOY_TIMEOUT = "x-envoy-expected-rq-timeout-ms"
-_MILLISECONDS = re.compile(r"[0-9]{1,10}")
 
 
 def read_headers(pairs: Iterable[tuple[str | bytes, object]]) -> dict[str, str]:
@@ -33,18 +31,17 @@ def read_headers(pairs: Iterable[tuple[str | bytes, object]]) -> dict[str, str]:
     return headers
 
 
-def read_timeouts(headers: wire.Headers) -> tuple[float, float]:
-    """The seconds that the caller itself allows, and those that Envoy does."""
-    if _ENVOY_TIMEOUT not in headers:
-        return wire.read_timeout(headers), NEVER
-    others = dict(headers)
-    envoys = {wire.TIMEOUT: others.pop(_ENVOY_TIMEOUT)}
-    return wire.read_timeout(others), wire.read_timeout(envoys)
+class Timeouts(NamedTuple):
+    """The seconds that a request's headers allow. Each is infinite if it is not stated."""
+
+    hard: float
+    soft: float
+    envoy: float  # hard too, but it starts only when the request's body ends
 
 
-def read_grace(headers: wire.Headers) -> float:
-    """The seconds of grace that hops further up have already added to the caller's time."""
-    if wire.GRACE not in headers:
-        return 0.0
-    parts = map(str.strip, headers[wire.GRACE].split(","))
-    return max((int(part) for part in parts if _MILLISECONDS.fullmatch(part)), default=0) / 1000
+def read_timeouts(headers: wire.Headers) -> Timeouts:
+    return Timeouts(
+        wire.read_timeout(headers),
+        wire.read_milliseconds(headers, wire.SOFT_TIMEOUT),
+        wire.read_milliseconds(headers, _ENVOY_TIMEOUT),
+    )

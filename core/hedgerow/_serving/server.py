@@ -24,9 +24,9 @@ class Server:
     Args:
         protocol: Which statuses and headers the server speaks.
         timeout: A cap in seconds on a request's time, and its limit when the caller gave none.
-        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
         safety: Maps a pattern to its handlers' level, in place of what their methods declare.
-        cancel_writes: Stop every handler as if it were a read.
+        cancel_writes: Keep hard deadlines hard for writes too, and cancel any handler whose time is up.
         cancel_on_disconnect: Stop a read whose client leaves, even if that client stated no timeout.
         shedding: Refuse the requests that the server cannot carry.
         trust_headers: False ignores what callers' headers say of time, attempts and safety.

@@ -10,7 +10,7 @@ from opentelemetry.util.types import AttributeValue
 from hedgerow._base import clock, wire
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Status
-from hedgerow._runtime.scope import Source
+from hedgerow._serving.deadlines import RequestDeadline
 from hedgerow._serving.server import Server
 from hedgerow._telemetry.providers import end_span, result_attributes, type_name
 
@@ -67,7 +67,8 @@ def foreign_span(earlier: "RequestTelemetry | None") -> trace.Span | None:
 
 
 class RequestTelemetry:
-    __slots__ = ("own_span", "context", "_span", "_server", "_attributes", "_arrived", "_time_left")
+    route: str | None = None
+    name: str | None = None  # a better one for the span, once the route is known
 
     def __init__(
         self,
@@ -92,29 +93,28 @@ class RequestTelemetry:
         elif foreign is None:
             self.context = callers_context(headers)
 
-    def limited(self, deadline: float, source: Source, since: float) -> None:
-        if deadline < NEVER:
-            self._time_left = left = max(deadline - since, 0.0)
+    def limited(self, deadline: RequestDeadline, since: float) -> None:
+        instant, source, kind = deadline.limit().sooner()
+        if instant < NEVER:
+            self._time_left = left = max(instant - since, 0.0)
             if self._span is not None and self._span.is_recording():
                 self._span.set_attributes(
-                    {"hedgerow.deadline.remaining": left, "hedgerow.deadline.source": source}
+                    {
+                        "hedgerow.deadline.remaining": left,
+                        "hedgerow.deadline.source": source,
+                        "hedgerow.deadline.kind": kind,
+                    }
                 )
 
-    def mark(self, *, shed: bool, replayed: bool) -> None:
+    def mark(self, deadline: RequestDeadline, *, shed: bool, replayed: bool) -> None:
         """Before the response is sent, since another instrumentation ends its span on that."""
-        if (shed or replayed) and self._span is not None and self._span.is_recording():
-            self._span.set_attribute("hedgerow.request.shed" if shed else "hedgerow.request.replayed", True)
+        if self._span is not None and self._span.is_recording():
+            if deadline.is_write and self._time_left is not None:
+                self._span.set_attribute("hedgerow.deadline.kind", "soft")
+            if shed or replayed:
+                self._span.set_attribute(f"hedgerow.request.{'shed' if shed else 'replayed'}", True)
 
-    def end(
-        self,
-        status: Status | None,
-        error: BaseException | None,
-        route: str | None,
-        name: str | None,
-        *,
-        shed: bool,
-        replayed: bool,
-    ) -> None:
+    def end(self, status: Status | None, error: Exception | None, *, shed: bool, replayed: bool) -> None:
         attributes, self._attributes = self._attributes, None
         if attributes is None:
             return
@@ -124,7 +124,7 @@ class RequestTelemetry:
         elif error is not None:
             failure = type_name(error)
         result = result_attributes(protocol, status, failure)
-        routed = {} if route is None else {"http.route": route}
+        routed = {} if self.route is None else {"http.route": self.route}
         if (metrics := self._server.telemetry.metrics) is not None:
             labels = metrics.server_labels({**attributes, **routed})
             # Exemplars name the span of the context that they are given.
@@ -137,6 +137,6 @@ class RequestTelemetry:
             if replayed:
                 metrics.replays.add(1, labels, within)
         if self.own_span is not None:
-            if name is not None:
-                self.own_span.update_name(name)
+            if self.name is not None:
+                self.own_span.update_name(self.name)
             end_span(self.own_span, result | routed)

@@ -113,6 +113,26 @@ def undeclared(call: Subject, missed: str, fix: str) -> None:
     _warn_once(call, message, call.name)
 
 
+def undeclared_cut(call: Subject) -> None:
+    _warn_once(
+        call,
+        f"{call.name} was stopped by an inherited deadline, as nothing says that it is a write. "
+        f"If it is one, give the policy as {{{call.name!r}: Policy(safety='write')}}, or declare an "
+        "idempotency_level for its service's reads in the .proto.",
+        f"{call.name} cut",
+    )
+
+
+def no_limit_of_its_own(call: Subject) -> None:
+    _warn_once(
+        call,
+        f"{call.name} to {call.target} outlasted a soft deadline or 30 s, and has no time limit of its own. "
+        "Give its policy, or this server, a timeout. If the handler that made it only reads, "
+        "say so with the server's safety=, and its caller's deadline will stop it.",
+        f"{call.name} {call.target} unlimited",
+    )
+
+
 def rate_limited_write(call: Subject) -> None:
     _warn_once(
         call,

@@ -3,6 +3,7 @@
 from hedgerow._base.errors import needs_extra
 from hedgerow._policy.settings import Safety
 from hedgerow._serving.answers import ErrorAnswer
+from hedgerow._serving.deadlines import RequestDeadline
 from hedgerow._serving.headers import read_headers
 from hedgerow._serving.request import Request, current_request
 from hedgerow._serving.server import Server
@@ -10,6 +11,7 @@ from hedgerow._serving.server import Server
 __all__ = [
     "ErrorAnswer",
     "Request",
+    "RequestDeadline",
     "Safety",
     "Server",
     "current_request",

@@ -107,7 +107,7 @@ class GrpcSender(Sender, Generic[Rpc]):
         """An `RpcError` that is also a `kind`, with the metadata of `like`, if any, less one trailer."""
 
     def invoke(self, start: Callable[..., Started], attempt: Attempt, request: object) -> Started:
-        timeout, headers = attempt.delegate_timeout(), attempt.headers()
+        headers, timeout = attempt.headers(), attempt.delegate_timeout()
         metadata: Iterable[tuple[str, str | bytes]] = headers.items()
         if self._metadata:
             metadata = [*(pair for pair in self._metadata if pair[0] not in headers), *metadata]

@@ -71,6 +71,8 @@ class BlockingCallState:
             self.settle(None)
             return
         self.answered.set()
+        if isinstance(call.sender, BlockingStreamSender):
+            call.sender.on_expiry(call.winner, rpc.cancel)
         if hasattr(rpc, "add_done_callback"):  # else it is an interceptor's generator, and its reader ends it
             rpc.add_done_callback(self._winner_ended)
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import enum
 from collections import deque
+from collections.abc import Callable
 from typing import Self
 
 from google.protobuf.message import Message
@@ -127,6 +128,11 @@ class StreamSender(GrpcSender[Rpc]):
         """An attempt has won, so nothing more need be kept for another."""
         if self.replay is not None:
             self.replay.keeping = False
+
+    def on_expiry(self, number: int | None, callback: Callable[[], object]) -> None:
+        """Say how to end the winner's stream at a deadline that grpcio was not given."""
+        if (attempt := self.attempts.get(number)) is not None:
+            attempt.on_expiry(callback)
 
     def end_stream(
         self, number: int | None, error: Exception | None, *, cancelled: bool = False

@@ -11,59 +11,43 @@ from hedgerow_grpc._server.served import Served
 END: Any = object()
 
 
-def _caller_left(context: Any) -> bool:
-    return hasattr(context, "is_active") and not context.is_active()
-
-
-def _guarded(served: Served, step: Behavior, *args: Any) -> Any:
-    """Under asyncio a failure raises nothing, so this gives `END` after it."""
-    try:
-        return step(*args)
-    except Exception as error:
-        answer = served.answer_for(error)
-        if answer is None:
-            raise
-        served.fail_with(answer)
-        return END
-
-
-def _call(served: Served, behavior: Behavior, request: Any, context: Any, *more: Any) -> Any:
-    served.begin(context)
-    if refusal := served.hedgerow.start():
-        served.abort_with(refusal)
-        return END
-    if served.hedgerow.stops_when_caller_leaves and hasattr(context, "is_active"):
-        context.add_callback(served.hedgerow.caller_left)
-    return _guarded(served, behavior, request, served, *more)
+def _step(served: Served, step: Behavior, *args: Any) -> Any:
+    """Run a part of the handler. Under asyncio an abort raises nothing, so this gives `END` after one."""
+    with served:
+        if served.answer is None:
+            return step(*args)
+    served.abort_from_thread()
+    return END
 
 
 def wrap_blocking(served: Served, behavior: Behavior, response_streaming: bool) -> Behavior:
     """Each runs in a context of its own: one set in a pool's thread would leak into its next request."""
 
     def unary(request: Any, context: Any) -> Any:
+        served.attach(context)
         try:
-            response = contextvars.copy_context().run(_call, served, behavior, request, context)
+            response = contextvars.copy_context().run(_step, served, behavior, request, served)
             served.returned()
             return None if response is END else response
         finally:
-            served.end(caller_left=_caller_left(context))
+            served.end()
 
     def stream(request: Any, context: Any) -> Iterator[Any]:
-        run = contextvars.copy_context().run
-        responses = END
+        served.attach(context)
+        run, responses = contextvars.copy_context().run, END
         try:
-            responses = run(_call, served, behavior, request, context)
+            responses = run(_step, served, behavior, request, served)
             if responses is not END:
                 iterator = iter(responses)
-                while (response := run(_guarded, served, next, iterator, END)) is not END:
+                while (response := run(_step, served, next, iterator, END)) is not END:
                     yield response
             served.returned()
         finally:
             try:
-                if hasattr(responses, "close"):
-                    run(responses.close)
+                if hasattr(responses, "close") and served.answer is None:
+                    run(_step, served, responses.close)
             finally:
-                served.end(caller_left=_caller_left(context))
+                served.end()
 
     def non_blocking(request: Any, context: Any, send_response_callback: Behavior) -> None:
         def send(response: Any) -> None:
@@ -71,11 +55,15 @@ def wrap_blocking(served: Served, behavior: Behavior, response_streaming: bool) 
                 served.returned()
             send_response_callback(response)
 
+        def end() -> None:
+            served.end(rpc_is_over=True)
+
+        served.attach(context)
         try:
-            contextvars.copy_context().run(_call, served, behavior, request, context, send)
+            contextvars.copy_context().run(_step, served, behavior, request, served, send)
         finally:
-            if not context.add_callback(served.end):
-                served.end()
+            if not context.add_callback(end):
+                end()
 
     wrapper: Any = stream if response_streaming else unary
     if response_streaming and getattr(behavior, "experimental_non_blocking", False):

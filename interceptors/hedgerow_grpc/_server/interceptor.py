@@ -19,9 +19,9 @@ class ServerInterceptor(grpc.ServerInterceptor):
 
     Args:
         timeout: A cap in seconds on a unary call's time, and its limit when the caller gave none.
-        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
         safety: Maps a pattern such as "pkg.Service/Get" to its handlers' level, in place of the .proto's.
-        cancel_writes: Stop every handler as if it were a read.
+        cancel_writes: Keep hard deadlines hard for writes too, and cancel any handler whose time is up.
         cancel_on_disconnect: End a read's deadline when its caller cancels, even if it stated no timeout.
         shedding: Refuse the requests that the server cannot carry.
         trust_headers: False ignores what callers' metadata says of time, attempts and safety.
@@ -66,8 +66,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
         if handler is None:
             return None
         served, behavior = Served(self._server, handler_call_details, handler), behavior_of(handler)
-        if served.sheddable:
-            served.hedgerow.admit(pooled=not hasattr(behavior, "experimental_thread_pool"))
+        served.hedgerow.admit(pooled=not hasattr(behavior, "experimental_thread_pool"))
         if served.hedgerow.refusal is None:
             return with_behavior(handler, wrap_blocking(served, behavior, handler.response_streaming))
         refuse = wrap_blocking(served, behavior, False)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from types import TracebackType
 from typing import Any
 
 import grpc
@@ -17,10 +18,16 @@ _NO_DEADLINE = 1e9
 
 
 class Served:
-    """Stands in for the servicer context, to add our trailers to the handler's whichever way it ends."""
+    """Stands in for the servicer context, to add our trailers to the handler's whichever way it ends.
+
+    The handler, or each step of a streaming one, runs in a `with` block of this. The application's errors
+    pass through it with their status set. If `answer` is set in it or after it, the RPC is to be aborted.
+    """
+
+    answer: ErrorAnswer | None = None
 
     def __init__(self, server: Server, details: grpc.HandlerCallDetails, handler: Handler) -> None:
-        self._name = details.method.removeprefix("/")
+        name = details.method.removeprefix("/")
         self._context: Any = None  # one of three classes that share no interface
         self._code: grpc.StatusCode | None = None
         self._trailers: Sequence[Pair] | None = None
@@ -28,11 +35,14 @@ class Served:
         self.hedgerow = Request(
             server,
             read_headers(details.invocation_metadata or ()),
+            name=name,
+            describe=lambda: {"rpc.system.name": "grpc", "rpc.method": name},
             path=details.method,
-            declared=safety_of(self._name),
+            declared=safety_of(name),
             stream=bool(handler.request_streaming or handler.response_streaming),
+            sheddable=not details.method.startswith(_HEALTH),
         )
-        self.sheddable = server.limiter is not None and not details.method.startswith(_HEALTH)
+        self.hedgerow.keep_open = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
@@ -42,12 +52,15 @@ class Served:
         self._code = code
 
     def set_trailing_metadata(self, trailing_metadata: Iterable[Pair]) -> None:
-        pairs = [(key, value) for key, value in trailing_metadata or ()]
-        self._set_trailers(self.hedgerow.answer_headers(None, pairs))
+        if isinstance(trailing_metadata, dict):  # its keys would pass for pairs, so grpcio is to judge it
+            self._context.set_trailing_metadata(trailing_metadata)
+        else:
+            pairs = [(key, value) for key, value in trailing_metadata or ()]
+            self._set_trailers(self.hedgerow.answers.own_headers(None, pairs))
 
     def _set_trailers(self, trailers: Sequence[Pair]) -> None:
-        self._trailers = trailers
         self._context.set_trailing_metadata(tuple(trailers))
+        self._trailers = trailers
 
     def _own_trailers(self) -> Sequence[Pair]:
         if self._trailers is not None:
@@ -72,48 +85,63 @@ class Served:
         self._code, self._aborted = grpc.StatusCode[str(answer.status)], True
         return self._code
 
-    def abort_with(self, answer: ErrorAnswer) -> Any:
-        return self._context.abort(self._take(answer), answer.detail)
-
-    def fail_with(self, answer: ErrorAnswer) -> None:
-        """Abort from a handler's thread."""
-        if hasattr(self._context, "is_active"):
-            self.abort_with(answer)
-            return
-        # Under asyncio an abort races the stream's last message, and the caller may then never get a status.
+    def _set_status(self, answer: ErrorAnswer) -> None:
         self._context.set_code(self._take(answer))
         self._context.set_details(answer.detail)
+
+    def abort_with_answer(self) -> Any:
+        assert self.answer is not None
+        return self._context.abort(self._take(self.answer), self.answer.detail)
+
+    def abort_from_thread(self) -> None:
+        assert self.answer is not None
+        if hasattr(self._context, "is_active"):
+            self.abort_with_answer()
+        # Under asyncio an abort races the stream's last message, and the caller may then never get a status.
+        self._set_status(self.answer)
 
     def _status(self, default: str) -> str:
         return self._code.name if isinstance(self._code, grpc.StatusCode) else default
 
     def _advise(self, error: BaseException | None) -> None:
         own = self._own_trailers()
-        if (trailers := self.hedgerow.answer_headers(self._status("UNKNOWN"), own, error)) is not own:
+        if (trailers := self.hedgerow.answers.own_headers(self._status("UNKNOWN"), own, error)) is not own:
             self._set_trailers(trailers)
 
-    def begin(self, context: Any) -> None:
-        """Make the request ambient."""
-        self._context, request = context, self.hedgerow
+    def attach(self, context: Any) -> None:
+        """grpcio has called the handler, and only now shows the call's own deadline."""
+        self._context, deadline = context, self.hedgerow.deadline
         seconds = context.time_remaining()
         if seconds is not None and seconds < _NO_DEADLINE:
-            request.caller_allows(seconds)
-        request.begin(self._name, lambda: {"rpc.system.name": "grpc", "rpc.method": self._name})
+            deadline.caller_allows(seconds)
+        if deadline.ends_when_caller_leaves and hasattr(context, "is_active"):
+            context.add_callback(deadline.caller_left)
 
-    def answer_for(self, error: Exception) -> ErrorAnswer | None:
-        """What to abort with in place of the handler's error. None means to raise it."""
+    def __enter__(self) -> None:
+        refusal = self.hedgerow.__enter__().refusal
+        self.answer = self.answer or refusal
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        try:
+            return isinstance(error, Exception) and self._absorbs(error)
+        finally:
+            self.hedgerow.__exit__(kind, error, traceback)
+
+    def _absorbs(self, error: Exception) -> bool:
+        request = self.hedgerow
+        if request.absorbs(error):
+            self.answer = self.answer or request.answer_for(error)
+            return True
         if self._aborted:
-            return None
-        answer = self.hedgerow.answer_for(error)
-        if answer is None:
+            return False
+        if self._code in (None, grpc.StatusCode.OK) and (answer := request.answer_for(error)):
+            self._set_status(answer)
+        else:
             self._code = self._code or grpc.StatusCode.UNKNOWN
             self._advise(error)
-        return answer
-
-    def failed_unheard(self, error: BaseException) -> None:
-        """The handler failed after its RPC was over, so grpcio will not log that."""
-        if not isinstance(error, grpc.aio.BaseError):
-            self.hedgerow.log_unheard(error)
+        return False
 
     def returned(self) -> None:
         if self._code is None:
@@ -121,15 +149,16 @@ class Served:
         elif self._code is not grpc.StatusCode.OK and not self._aborted:
             self._advise(None)
 
-    def end(self, *, caller_left: bool = False) -> None:
-        request, cancelled = self.hedgerow, self._code is None
-        status = self._status("CANCELLED")
-        request.responding(own=False)
-        if (caller_left or cancelled) and not self._aborted:
-            request.record("DEADLINE_EXCEEDED" if request.expired() else "CANCELLED")
-        else:
-            request.record(status)
-        request.end(status, cancelled=cancelled)
+    def end(self, *, rpc_is_over: bool = False) -> None:
+        """With `rpc_is_over`, an inactive context does not mean that the caller left."""
+        request, context = self.hedgerow, self._context
+        left = not rpc_is_over and hasattr(context, "is_active") and not context.is_active()
+        if request.status is None and (self._code is None or (left and not self._aborted)):
+            request.status = "DEADLINE_EXCEEDED" if request.deadline.expired() else "CANCELLED"
+        request.status = request.status or self._status("UNKNOWN")
+        if self._code is None:
+            request.deadline.end(interrupted=True)
+        request.close()
 
 
 grpc.ServicerContext.register(Served)

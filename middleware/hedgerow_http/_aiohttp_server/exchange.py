@@ -7,162 +7,175 @@ import sys
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from multidict import CIMultiDict
 
 from hedgerow.adapter import ErrorAnswer, Request, Server, current_request, read_headers
-from hedgerow_http._aiohttp_server.internals import before_response, calls_back, stop_calling_back
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 from hedgerow_http._serving import CLIENT_LEFT, HealthPaths, describe, inner_timeout, problem
-from hedgerow_http._stopping import stop_delay, stoppable
+from hedgerow_http._stopping import stoppable
 
 # aiohttp has no event for a client that leaves, or a body that ends, that a middleware could wait for.
 _POLL = 0.05
 
-# The event loop holds tasks only weakly, and these outlive their requests.
-_stopping: set[asyncio.Task[None]] = set()
-
 
 async def serve(
-    server: Server, health: HealthPaths, incoming: web.Request, handler: Handler
+    server: Server, health: HealthPaths, incoming: web.Request, handler: Handler, *, outermost: bool
 ) -> web.StreamResponse:
-    if calls_back(incoming) and (outer := current_request()):  # a sub-application has the middleware too
-        outer.shorten(inner_timeout(server))
+    if "write_headers" in vars(incoming.writer) and (outer := current_request()):
+        outer.deadline.shorten(inner_timeout(server))  # a sub-application has the middleware too
         return await handler(incoming)
-    exchange = _Exchange(server, incoming)
-    if not health.match(incoming.path):
-        await exchange.request.admit_on_loop()
+    exchange = _Exchange(server, health, incoming, outermost)
+    await exchange.request.admit_on_loop()
     return await exchange.run(handler)
 
 
 class _Exchange:
-    _status: int | None = None
     _stand_in: web.StreamResponse | None = None  # our answer, if it was given while the handler ran
 
-    def __init__(self, server: Server, incoming: web.Request) -> None:
+    def __init__(self, server: Server, health: HealthPaths, incoming: web.Request, outermost: bool) -> None:
         self._incoming = incoming
+        self._outermost = outermost
+        method, path, query = incoming.method, incoming.path, incoming.rel_url.raw_query_string
         self.request = Request(
             server,
             read_headers(incoming.raw_headers),
-            method=incoming.method,
-            path=incoming.path,
-            declared=DECLARED_SAFETY.get(incoming.method, "write"),
+            name=span_name(method),
+            describe=lambda: describe(method, incoming.scheme, path, query),
+            method=method,
+            path=path,
+            declared=DECLARED_SAFETY.get(method, "write"),
             has_body=not incoming.content.is_eof(),
+            sheddable=not health.match(path),
         )
         if self.request.awaits_body:
             incoming.content.on_eof(self.request.body_ended)
 
     async def run(self, handler: Handler) -> web.StreamResponse:
-        incoming, request = self._incoming, self.request
-        query = incoming.rel_url.raw_query_string
-        request.begin(
-            span_name(incoming.method),
-            lambda: describe(incoming.method, incoming.scheme, incoming.path, query),
+        request, deadline, task = self.request, self.request.deadline, asyncio.current_task()
+        assert task is not None
+        # aiohttp sends what the handler returns in this same task, so the request ends with the task.
+        request.keep_open = True
+        task.add_done_callback(self._close)
+        # Every response passes through the writer, which the clones of a request share. The signal
+        # `on_response_prepare` would do, but it is frozen before a middleware first sees its application.
+        self._write_headers = self._incoming.writer.write_headers
+        vars(self._incoming.writer)["write_headers"] = self._response_begins
+        limited = (
+            deadline.until_cutoff() < math.inf or request.awaits_body or deadline.ends_when_caller_leaves
         )
-        try:
-            limited = request.until_cutoff() < math.inf or request.awaits_body
-            may_run = not (request.refusal or request.expired())
-            if may_run and request.is_read and (limited or request.stops_when_caller_leaves):
-                return await self._supervise(asyncio.create_task(self._call(handler)))
-            return await self._call(handler)
-        finally:
-            request.leave()
+        if limited and not (deadline.is_write or request.refusal or deadline.is_too_late()):
+            return await self._supervise(asyncio.create_task(self._call(handler)))
+        return await self._call(handler)
+
+    def _close(self, task: object) -> None:
+        vars(self._incoming.writer).pop("write_headers", None)
+        self.request.close()
 
     async def _supervise(self, task: asyncio.Task[web.StreamResponse]) -> web.StreamResponse:
         """Wait for a read, and answer in its place at the cutoff or when its caller leaves."""
-        request, answer = self.request, None
+        request, deadline, answer = self.request, self.request.deadline, None
         try:
-            while answer is None and not task.done() and self._status is None:
+            while answer is None and not task.done() and request.status is None and not deadline.is_write:
                 transport = self._incoming.transport
-                if request.stops_when_caller_leaves and (transport is None or transport.is_closing()):
-                    request.caller_left()
-                    answer = ErrorAnswer(CLIENT_LEFT, "", ())
-                elif (seconds := request.until_cutoff()) <= 0:
+                if deadline.ends_when_caller_leaves and (transport is None or transport.is_closing()):
+                    deadline.caller_left()
+                    request.status, answer = CLIENT_LEFT, ErrorAnswer(CLIENT_LEFT, "", ())
+                elif (seconds := deadline.until_cutoff()) <= 0:
                     answer = request.answer_late()
                 else:
                     await asyncio.wait([task], timeout=min(seconds, _POLL))
+            if answer is not None:
+                self._stand_in = _response(answer)
+                await self._send(self._stand_in)
+                await self._cancel_if_asked(task)
+                if not task.cancelled():
+                    with contextlib.suppress(web.HTTPException, _AlreadyAnswered):
+                        task.result()
+                return self._stand_in
         except asyncio.CancelledError:  # the server is stopping, or has `handler_cancellation`
             task.cancel()
-        return await (task if answer is None else self._give_up(task, answer))
+        return await task
 
-    async def _give_up(
-        self, task: asyncio.Task[web.StreamResponse], answer: ErrorAnswer
-    ) -> web.StreamResponse:
-        self._stand_in = response = self._answer(answer)
-        stopping = asyncio.create_task(self._stop(task))
-        _stopping.add(stopping)
-        stopping.add_done_callback(_stopping.discard)
-        if stop_delay(self.request, task):
-            # A graceful stop waits for the handler only if we do. Meanwhile the connection serves nobody.
-            response.force_close()
-            with contextlib.suppress(ConnectionError):
-                await response.prepare(self._incoming)
-                await response.write_eof()
-            await asyncio.wait([stopping])
-        return response
+    async def _cancel_if_asked(self, task: asyncio.Task[web.StreamResponse]) -> None:
+        """It returns when the handler has ended, since a graceful stop waits for that only if we do."""
 
-    async def _stop(self, task: asyncio.Task[web.StreamResponse]) -> None:
-        allowed = asyncio.create_task(stoppable(self.request, task))
-        await asyncio.wait([task, allowed], return_when=asyncio.FIRST_COMPLETED)
-        allowed.cancel()
-        task.cancel()
+        async def cancel() -> None:
+            if await stoppable(self.request.deadline, task):
+                task.cancel()
+
+        cancelling = asyncio.create_task(cancel())
+        task.add_done_callback(lambda _: cancelling.cancel())
         await asyncio.wait([task])
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, web.HTTPException):
-            self.request.log_unheard(error)
+
+    async def _send(self, response: web.StreamResponse) -> None:
+        """Answer now, though the handler goes on or its error follows, and so close the connection."""
+        response.force_close()
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(self._incoming)
+            await response.write_eof()
+        self.request.record()
 
     async def _call(self, handler: Handler) -> web.StreamResponse:
-        request, failure, cancelled = self.request, None, False
-        before_response(self._incoming, self._streaming)
-        try:
-            if refusal := request.start():
-                return self._answer(refusal)
-            response = await handler(self._incoming)
-            self._respond(response, None)
-            return response
-        except web.HTTPException as raised:
-            self._respond(raised, raised)
-            raise
-        except Exception as error:
-            if self._status is None and (answer := request.answer_for(error)):
-                return self._answer(answer)
-            failure = error
-            raise
-        except asyncio.CancelledError:
-            cancelled = True
-            raise
-        finally:
-            stop_calling_back(self._incoming)
-            self._record(failure)
-            request.end(self._status, cancelled=cancelled or self._stand_in is not None)
+        with self.request as request:
+            if request.observed and (resource := self._incoming.match_info.route.resource) is not None:
+                request.routed(resource.canonical, span_name(self._incoming.method, resource.canonical))
+            if request.refusal:
+                return _response(request.refusal)
+            try:
+                response = await handler(self._incoming)
+            except web.HTTPException as raised:
+                self._respond(raised.status, raised.headers, raised)
+                response = raised
+            except Exception as error:
+                if (own := await self._handle(error)) is None:
+                    raise
+                return own
+            else:
+                if isinstance(response, web.StreamResponse):
+                    self._respond(response.status, response.headers, None)
+                return response
+        raise response  # an answer, and no failure of the block
 
-    def _streaming(self, response: web.StreamResponse) -> None:
-        if (
-            self._stand_in is not None
-            and response is not self._stand_in
-            and current_request() is self.request
-        ):
-            raise ConnectionResetError("the request has already been answered")
-        self._respond(response, sys.exception())
+    async def _handle(self, error: Exception) -> web.StreamResponse | None:
+        """Answer for an error whose cause is known. None if it is to be raised on."""
+        request = self.request
+        if self._stand_in is not None:
+            return self._stand_in if request.absorbs(error) else None
+        if request.status is not None:
+            return None
+        absorbed = request.absorbs(error)
+        # A middleware further out may make the application's own error page.
+        if (absorbed or self._outermost) and (answer := request.answer_for(error)):
+            if absorbed:
+                return _response(answer)
+            await self._send(_response(answer))
+        return None
 
-    def _respond(self, response: web.StreamResponse, error: BaseException | None) -> None:
-        if self._status is not None or not isinstance(response, web.StreamResponse):
-            return
-        self._status = response.status
-        self.request.responding(own=True)
-        own = list(response.headers.items())
-        if (headers := self.request.answer_headers(response.status, own, error)) is not own:
-            response.headers.clear()
-            response.headers.extend(headers)
+    async def _response_begins(self, status_line: str, headers: CIMultiDict[str]) -> None:
+        request, status = self.request, int(status_line.split()[1])
+        if self._stand_in is not None and headers is not self._stand_in.headers:
+            request.deadline.end(interrupted=False)
+            raise _AlreadyAnswered("the request has already been answered")
+        self._respond(status, headers, sys.exception())
+        request.status = status  # a file that is missing is found to be so only now
+        await self._write_headers(status_line, headers)
 
-    def _answer(self, answer: ErrorAnswer) -> web.StreamResponse:
-        self._status = status = int(answer.status)
-        self.request.responding(own=False)
-        self._record(None)
-        if status == CLIENT_LEFT:
-            return web.Response(status=status)
-        headers, body = problem(status, answer.detail)
-        return web.Response(status=status, body=body, headers=[*headers, *answer.headers])
+    def _respond(self, status: int, headers: CIMultiDict[str], error: BaseException | None) -> None:
+        if self.request.status is None:
+            own = list(headers.items())
+            if (sent := self.request.respond(status, own, error)[1]) is not own:
+                headers.clear()
+                headers.extend(sent)
+        elif self._stand_in is not None and headers is not self._stand_in.headers:
+            self.request.deadline.end(interrupted=False)
 
-    def _record(self, error: Exception | None) -> None:
-        if self.request.observed:
-            resource = self._incoming.match_info.route.resource
-            route = None if resource is None else resource.canonical
-            self.request.record(self._status, error, route, route and span_name(self._incoming.method, route))
+
+class _AlreadyAnswered(ConnectionResetError):
+    """What a handler gets for starting a response too late: the error of a connection that has closed."""
+
+
+def _response(answer: ErrorAnswer) -> web.StreamResponse:
+    if answer.status == CLIENT_LEFT:
+        return web.Response(status=CLIENT_LEFT)
+    headers, body = problem(int(answer.status), answer.detail)
+    return web.Response(status=int(answer.status), body=body, headers=[*headers, *answer.headers])

@@ -29,13 +29,13 @@ def aiohttp_middleware(
 ) -> "Middleware":
     """A middleware that gives aiohttp's handlers their caller's deadline, passes hints back, and makes spans.
 
-    A read is answered with 504 and cancelled when its time is up. Other handlers run to their end.
+    A read is answered with 504 when its time is up. A write runs to its end, and gives its own answer.
 
     Args:
         timeout: A cap in seconds on the time until the response starts, and the limit if there is no other.
-        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
         safety: Maps a pattern such as "POST /search" to its handlers' level, in place of their method's.
-        cancel_writes: Stop every handler as if it were a read.
+        cancel_writes: Keep hard deadlines hard for writes too, and cancel any handler whose time is up.
         cancel_on_disconnect: Stop a read whose client leaves, even if that client stated no timeout.
         shedding: Refuse the requests that the server cannot carry.
         health_paths: The paths that are never shed.
@@ -46,9 +46,8 @@ def aiohttp_middleware(
     with needs_extra("aiohttp"):
         from aiohttp import web
 
-        from hedgerow_http._aiohttp_server import exchange, internals
+        from hedgerow_http._aiohttp_server import exchange
 
-    internals.check_supported()
     health = HealthPaths(health_paths)
     server = Server(
         "http",
@@ -65,6 +64,7 @@ def aiohttp_middleware(
 
     @web.middleware
     async def hedgerow(request: web.Request, handler: "Handler") -> web.StreamResponse:
-        return await exchange.serve(server, health, request, handler)
+        outermost = hedgerow in request.match_info.apps[0].middlewares[:1]
+        return await exchange.serve(server, health, request, handler, outermost=outermost)
 
     return hedgerow

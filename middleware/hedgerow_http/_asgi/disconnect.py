@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from hedgerow.adapter import Request
 from hedgerow_http._asgi.messages import Message, Receive
+from hedgerow_http._django.internals import called_by_django
 
 
 class DisconnectWatch:
@@ -36,10 +37,8 @@ class DisconnectWatch:
             if message["type"] != "http.disconnect":
                 self._body_taken = not message.get("more_body")
                 return message
-            # Django cancels its view on this message, so it waits for as long as our own cancellation would.
-            while (
-                self._body_taken and (delay := self._request.stop_delay()) and not self._request.detached_here
-            ):
+            # Django cancels its view on this message, which must wait if the view is a write.
+            while self._body_taken and (delay := self._request.deadline.grace_delay()) and called_by_django():
                 await asyncio.sleep(delay)
         except asyncio.CancelledError:
             self.app_listens = False
@@ -53,7 +52,7 @@ class DisconnectWatch:
         message = await self._receive()
         if message["type"] == "http.disconnect":
             self._left = True
-            self._request.caller_left()
+            self._request.deadline.caller_left()
         elif self._request.awaits_body and self.on_body_end and not message.get("more_body"):
             self.on_body_end()
         return message

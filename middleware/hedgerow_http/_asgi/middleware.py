@@ -18,14 +18,14 @@ RESPONDER = "hedgerow.responder"
 class HedgerowMiddleware:
     """Gives an ASGI application's handlers their caller's deadline, passes hints back, and makes spans.
 
-    A read is answered with 504 and cancelled when its time is up. Other handlers run to their end.
+    A read is answered with 504 when its time is up. A write runs to its end, and gives its own answer.
 
     Args:
         app: The ASGI application.
         timeout: A cap in seconds on the time until the response starts, and the limit if there is no other.
-        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
         safety: Maps a pattern such as "POST /search" to its handlers' level, in place of their method's.
-        cancel_writes: Stop every handler as if it were a read.
+        cancel_writes: Keep hard deadlines hard for writes too, and cancel any handler whose time is up.
         cancel_on_disconnect: Stop a read whose client leaves, even if that client stated no timeout.
         shedding: Refuse the requests that the server cannot carry.
         health_paths: The paths that are never shed.
@@ -79,9 +79,10 @@ class HedgerowMiddleware:
             await asyncio.create_task(self._serve(scope, receive, send))
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        responder = Responder(self._server, scope, receive, send)
-        if self._server.limiter and not self._health_paths.match(scope["path"], scope.get("root_path", "")):
-            await responder.request.admit_on_loop()
+        sheddable = self._server.limiter is not None
+        sheddable = sheddable and not self._health_paths.match(scope["path"], scope.get("root_path", ""))
+        responder = Responder(self._server, scope, receive, send, sheddable)
+        await responder.request.admit_on_loop()
         scope[RESPONDER] = responder
         try:
             await responder.run(self.app)

@@ -27,15 +27,12 @@ from hedgerow_http._serving import CLIENT_LEFT, describe
 from hedgerow_http._stopping import stoppable
 from hedgerow_http._stopping.internals import lost_its_route, suspended_frames
 
-# Watching for a disconnect takes a task, which a request that ends sooner than this is spared.
+# Watching for a disconnect takes a task, which a request that ends sooner than this does not need.
 _WATCH_AFTER = 0.05
 
 # An application that listens for a disconnect stops its handler itself, if one reaches it within this time.
 # Django must: it does not pass a cancellation on to its view.
 _OWN_STOP = 1.0
-
-# How long a response that nobody will read may take to end. It could be an endless stream.
-_UNHEARD_BODY = 1.0
 
 _BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
@@ -44,10 +41,10 @@ class State(enum.Enum):
     """What becomes of the messages that the application sends. It starts as WAITING."""
 
     WAITING = enum.auto()  # no response has begun
-    HOLDING = enum.auto()  # kept back: they are a framework's 500, and the error itself may come next
+    HOLDING = enum.auto()  # kept back: they are a 500, which is the framework's if the error comes next
     SENDING = enum.auto()  # passed on
     ANSWERED = enum.auto()  # dropped, since we have answered
-    DESERTED = enum.auto()  # dropped, since the client has left
+    DISCONNECTED = enum.auto()  # dropped, since the client has left
 
 
 def _has_body(scope: Scope, headers: Mapping[str, str]) -> bool:
@@ -58,53 +55,47 @@ def _has_body(scope: Scope, headers: Mapping[str, str]) -> bool:
     return unannounced or "transfer-encoding" in headers
 
 
-def _ends_response(message: Message) -> bool:
-    return message["type"] in _BODIES and not message.get("more_body")
+def _has_error_page(app: object) -> bool:
+    """Whether a Starlette application that we are inside has its own answer to an uncaught error."""
+    handlers = getattr(app, "exception_handlers", ())
+    return 500 in handlers or Exception in handlers or getattr(app, "debug", False) is True
 
 
 class Responder:
     _state = State.WAITING
-    _status: int | None = None
     _djangos_route: str | None = None
     _timer: asyncio.TimerHandle | None = None
     _late_answer: asyncio.Task[None] | None = None
     _stopping: asyncio.Task[None] | None = None
     _cancelled: asyncio.Task[object] | None = None
 
-    def __init__(self, server: Server, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, server: Server, scope: Scope, receive: Receive, send: Send, sheddable: bool) -> None:
         headers = read_headers(scope["headers"])
         self.request = Request(
             server,
             headers,
+            name=span_name(scope["method"]),
+            describe=self._describe,
             method=scope["method"],
             path=scope["path"],
             prefix=scope.get("root_path", ""),
             declared=DECLARED_SAFETY.get(scope["method"], "write"),
             has_body=_has_body(scope, headers),
+            sheddable=sheddable,
         )
+        self._deadline = self.request.deadline
         self._scope = scope
+        self._outer_app = scope.get("app")
         self._watch = DisconnectWatch(receive, self.request)
         self._send = send
         self._held: list[Message] = []
 
     async def run(self, app: App) -> None:
-        request, error, cancelled = self.request, None, False
-        request.begin(span_name(self._scope["method"]), self._describe)
-        try:
-            if refusal := request.start():
-                await self._answer(refusal)
-            else:
-                await self._run_app(app)
-        except Exception as raised:
-            error = raised
-            raise
-        except asyncio.CancelledError:
-            cancelled = True
-            raise
-        finally:
-            self._record(error)
-            request.end(self._status, cancelled=cancelled or self._state is State.DESERTED)
-            request.leave()
+        with self.request as request:
+            try:
+                await (self._answer(request.refusal) if request.refusal else self._run_app(app))
+            finally:
+                self._note_route()
 
     async def _run_app(self, app: App) -> None:
         task = asyncio.current_task()
@@ -128,34 +119,33 @@ class Responder:
             self._watch.on_body_end = None
             if self._stopping is not None:
                 self._stopping.cancel()
+                self._deadline.end(interrupted=True)  # unless it has begun a response, however late
             if self._cancelled is task:
                 task.uncancel()
             if self._late_answer is not None:
                 await self._late_answer
-        if self._state is State.DESERTED:
-            self._status = CLIENT_LEFT
+        if self._state is State.DISCONNECTED:
             with contextlib.suppress(OSError):  # nobody reads it, but layers further out expect an answer
                 await self._send({"type": "http.response.start", "status": CLIENT_LEFT, "headers": []})
                 await self._send({"type": "http.response.body"})
 
     async def _handle(self, error: Exception) -> bool:
-        """False if the error is the server's to deal with."""
+        """Answer for an error whose cause is known. False if it is to be raised on."""
         if self._cancelled is not None and lost_its_route(error):
             return True
-        answer = None if self._state is State.SENDING else self.request.answer_for(error)
-        if answer is None and self._state is State.ANSWERED:
-            # uvicorn would close the connection, which by now may be carrying another request.
-            self.request.log_unheard(error)
-            return True
-        if answer is None:
+        request = self.request
+        absorbed = self._state is not State.SENDING and request.absorbs(error)
+        if self._state is State.HOLDING:
+            request.error = error
             await self._send_held(error)
-        elif self._state in (State.WAITING, State.HOLDING):
-            await self._answer(answer)
-        return answer is not None
+        ours = self._state is State.WAITING and (absorbed or not _has_error_page(self._outer_app))
+        if ours and (answer := request.answer_for(error)):
+            await self._answer(answer, close=not absorbed)
+        return absorbed
 
     def shorten(self, seconds: float) -> None:
         if self._state is State.WAITING:
-            self.request.shorten(seconds)
+            self._deadline.shorten(seconds)
             self._arm()
 
     def _body_ended(self) -> None:
@@ -163,14 +153,13 @@ class Responder:
         self._arm()
 
     def _arm(self) -> None:
-        """Only a read is stopped: at its cutoff, or when its caller leaves."""
-        request = self.request
-        if not request.is_read or self._state is not State.WAITING:
+        """Look again at the cutoff, or when it is time to watch for the caller's leaving."""
+        if self._state is not State.WAITING:
             return
         if self._timer is not None:
             self._timer.cancel()
-        seconds = request.until_cutoff()
-        if request.stops_when_caller_leaves and not self._watch.started:
+        seconds = self._deadline.until_cutoff()
+        if self._deadline.ends_when_caller_leaves and not self._watch.started:
             seconds = min(seconds, _WATCH_AFTER)
         if seconds < math.inf:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
@@ -182,68 +171,55 @@ class Responder:
         self._watch.stop()
 
     def _check(self) -> None:
-        if self.request.until_cutoff() <= 0:
-            self._state = State.ANSWERED
-            # From another task, since the handler may be slow to unwind.
-            self._late_answer = asyncio.create_task(self._answer(self.request.answer_late()))
-            self._stop()
+        if self._deadline.until_cutoff() <= 0:
+            self._give_up(State.ANSWERED)
+            # From another task, since the handler goes on.
+            self._late_answer = asyncio.create_task(self._answer(self.request.answer_late(), close=True))
             return
-        if self.request.stops_when_caller_leaves:
+        if self._deadline.ends_when_caller_leaves:
             self._watch.start(self._client_left)
         self._arm()
 
     def _client_left(self) -> None:
-        if self.request.stops_when_caller_leaves:
-            self._state = State.DESERTED
-            self._stop()
+        if self._deadline.ends_when_caller_leaves:
+            self.request.status = CLIENT_LEFT
+            self._give_up(State.DISCONNECTED)
 
-    def _stop(self) -> None:
+    def _give_up(self, state: State) -> None:
+        self._state = state
         self._disarm()
         if self.request.observed:
             self._djangos_route = djangos_route(suspended_frames(self._task))
-        self._stopping = asyncio.create_task(self._cancel_when_allowed())
+        self._stopping = asyncio.create_task(self._cancel_if_asked())
 
-    async def _cancel_when_allowed(self, after: float = 0.0) -> None:
-        if after:
-            await asyncio.sleep(after)
-        if self._watch.app_listens:
-            await stoppable(self.request, self._task)
+    async def _cancel_if_asked(self) -> None:
+        if self._watch.app_listens and await stoppable(self._deadline, self._task):
             await asyncio.sleep(_OWN_STOP)
             if self._watch.app_was_told:  # it is cleaning up, which a cancellation would cut short
                 return
-        self._cancelled = await stoppable(self.request, self._task)
-        self._cancelled.cancel()
+        if handler := await stoppable(self._deadline, self._task):
+            self._cancelled = handler
+            handler.cancel()
 
     async def _app_sends(self, message: Message) -> None:
         if self._state is State.WAITING and message["type"] == "http.response.start":
             self._disarm()
             if self.request.observed:
                 self._djangos_route = djangos_route(calling_frames())
-            if message["status"] == 500:
-                if self.request.error and (answer := self.request.answer_for(self.request.error)):
-                    await self._answer(answer)
-                elif (error := sys.exception()) is not None and self.request.recognizes(error):
-                    # A framework that we wrap sends its 500, then raises the error if nothing handled it.
-                    self._state = State.HOLDING
+            if message["status"] == 500 and sys.exception() is not None:
+                self._state = State.HOLDING
         if self._state is State.HOLDING:
             self._held.append(message)
-            if message.get("more_body"):
-                await self._send_held(sys.exception())
+            if not _goes_on(message):
+                return
+            await self._send_held(sys.exception())
         elif self._state in (State.WAITING, State.SENDING):
             await self._forward(message, sys.exception())
-        else:
-            self._drop(message)
-
-    def _drop(self, message: Message) -> None:
-        """A handler that answers too late is over all the same, and its background tasks are left alone."""
-        if self._stopping is None or self._cancelled is not None:
-            return
-        if message["type"] == "http.response.start":
-            self.request.end(self._status, cancelled=True)
-            self._stopping.cancel()
-            self._stopping = asyncio.create_task(self._cancel_when_allowed(after=_UNHEARD_BODY))
-        elif _ends_response(message):
-            self._stopping.cancel()
+        elif message["type"] == "http.response.start":
+            self._deadline.end(interrupted=(self.request.error or sys.exception()) is not None)
+        elif _goes_on(message) and self._scope.get("asgi", {}).get("spec_version", "2.0") >= "2.4":
+            # From this version on, an endless stream learns only in this way that nobody reads it.
+            raise ConnectionResetError("the request has already been answered")
 
     async def _send_held(self, error: BaseException | None) -> None:
         if self._state is State.HOLDING:
@@ -252,29 +228,36 @@ class Responder:
 
     async def _forward(self, message: Message, error: BaseException | None) -> None:
         if message["type"] == "http.response.start":
-            self._state, self._status = State.SENDING, message["status"]
-            self.request.responding(own=True)
-            raw = message.get("headers", ())
+            self._state, raw = State.SENDING, message.get("headers", ())
             own = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
-            headers = self.request.answer_headers(self._status, own, error)
+            status, headers = self.request.respond(message["status"], own, error)
             if headers is not own or not isinstance(raw, list | tuple):  # an iterator is now used up
-                message = {**message, "headers": encoded(headers)}
+                message = {**message, "status": status, "headers": encoded(headers)}
         await self._send(message)
-        if _ends_response(message):
-            self._record(None)  # background tasks are no part of the request
+        if message["type"] in _BODIES and not _goes_on(message):
+            self._record()  # background tasks are no part of the request
 
-    async def _answer(self, answer: ErrorAnswer) -> None:
-        self._state, self._status = State.ANSWERED, int(answer.status)
-        self.request.responding(own=False)
-        await send_problem(self._send, self._status, answer.detail, answer.headers)
-        self._record(None)
+    async def _answer(self, answer: ErrorAnswer, *, close: bool = False) -> None:
+        """`close` is for when an error may follow: uvicorn then drops the connection, even one in use."""
+        self._state, headers = State.ANSWERED, [*answer.headers]
+        if close and self._scope.get("http_version", "1.1").startswith("1"):
+            headers.append(("connection", "close"))
+        await send_problem(self._send, int(answer.status), answer.detail, headers)
+        self._record()
 
     def _describe(self) -> dict[str, AttributeValue]:
         scope = self._scope
         query = scope.get("query_string", b"").decode("latin-1")
         return describe(scope["method"], scope.get("scheme", "http"), scope["path"], query)
 
-    def _record(self, error: Exception | None) -> None:
-        if self.request.observed:
-            route = self._djangos_route or route_template(self._scope)
-            self.request.record(self._status, error, route, route and span_name(self._scope["method"], route))
+    def _note_route(self) -> None:
+        if self.request.observed and (route := self._djangos_route or route_template(self._scope)):
+            self.request.routed(route, span_name(self._scope["method"], route))
+
+    def _record(self) -> None:
+        self._note_route()
+        self.request.record()
+
+
+def _goes_on(message: Message) -> bool:
+    return bool(message.get("more_body"))

@@ -14,6 +14,10 @@ def calling_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def called_by_django() -> bool:
+    return any(frame.f_globals.get("__name__") in _HANDLERS for frame in calling_frames())
+
+
 def djangos_route(frames: Iterable[FrameType]) -> str | None:
     """Read from the frame of Django's handler. To resolve the path again would rerun users' converters."""
     for frame in frames if "django" in sys.modules else ():

@@ -1,6 +1,7 @@
 """One WSGI request on its way through the middleware."""
 
 import http
+import io
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ from wsgiref.types import InputStream, StartResponse, WSGIApplication, WSGIEnvir
 from hedgerow.adapter import ErrorAnswer, Request, Server, read_headers
 from hedgerow_http._django.internals import calling_frames, djangos_route
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
-from hedgerow_http._serving import describe, problem
+from hedgerow_http._serving import HealthPaths, describe, problem
 
 ExcInfo = tuple[type[BaseException], BaseException, TracebackType] | tuple[None, None, None]
 
@@ -20,7 +21,11 @@ def _decoded(path: str) -> str:
     return path.encode("latin-1", "replace").decode(errors="replace")
 
 
-class _Body:
+def _status_line(status: int) -> str:
+    return f"{status} {http.HTTPStatus(status).phrase}"
+
+
+class _Body(io.BufferedIOBase):
     """Stands in for `wsgi.input`, to notice its end."""
 
     def __init__(self, stream: InputStream, length: float, on_end: Callable[[], None]) -> None:
@@ -34,37 +39,37 @@ class _Body:
             self._on_end()
         return data
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int | None = -1) -> bytes:
         size = -1 if size is None else size
         data = self._stream.read(size)
         return self._counted(data, is_all=size < 0 or (size > 0 and not data))
 
-    def readline(self, size: int = -1) -> bytes:
-        line = self._stream.readline(size)
+    def readline(self, size: int | None = -1) -> bytes:
+        line = self._stream.readline(-1 if size is None else size)
         return self._counted(line, is_all=size != 0 and not line)
-
-    def readlines(self, hint: int = -1) -> list[bytes]:
-        return list(self)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.readline, b"")
 
 
 class Exchange:
-    """It is also the response's iterable, so that the request lasts until the server closes that."""
+    """It is also the response's iterable, so that the request lasts until its body has been sent.
 
-    _status: int | None = None
-    _route: str | None = None
-    _substitute: ErrorAnswer | None = None  # for the 500 that a framework made of an error of ours
+    The request is ambient only while the application runs, since a test may never close its response.
+    """
+
     _chunks: Iterable[bytes] = ()
-    _error: Exception | None = None
+    _iterator: Iterator[bytes] | None = None
 
-    def __init__(self, server: Server, environ: WSGIEnvironment, start_response: StartResponse) -> None:
+    def __init__(
+        self, server: Server, health: HealthPaths, environ: WSGIEnvironment, start_response: StartResponse
+    ) -> None:
         self._environ = environ
         self._start_response = start_response
         self._method = method = environ["REQUEST_METHOD"]
-        self.prefix = _decoded(environ.get("SCRIPT_NAME", ""))
-        self.path = self.prefix + _decoded(environ.get("PATH_INFO", ""))
+        prefix = _decoded(environ.get("SCRIPT_NAME", ""))
+        path = prefix + _decoded(environ.get("PATH_INFO", ""))
+        scheme, query = environ.get("wsgi.url_scheme", "http"), environ.get("QUERY_STRING", "")
         headers = read_headers(
             (key[5:].replace("_", "-"), value)
             for key, value in environ.items()
@@ -75,91 +80,76 @@ class Exchange:
         self.request = request = Request(
             server,
             headers,
+            name=span_name(method),
+            describe=lambda: describe(method, scheme, path, query),
             method=method,
-            path=self.path,
-            prefix=self.prefix,
+            path=path,
+            prefix=prefix,
             declared=DECLARED_SAFETY.get(method, "write"),
             has_body=unread > 0,
+            sheddable=not health.match(path, prefix),
         )
+        request.keep_open = True
         if request.awaits_body:
             environ["wsgi.input"] = _Body(environ["wsgi.input"], unread, request.body_ended)
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
-        environ, request = self._environ, self.request
-        scheme, query = environ.get("wsgi.url_scheme", "http"), environ.get("QUERY_STRING", "")
-        request.begin(span_name(self._method), lambda: describe(self._method, scheme, self.path, query))
         try:
-            refusal = request.start()
-            self._chunks = [self._answer(refusal)] if refusal else app(environ, self._start)
+            with self.request as request:
+                chunks = self._answer(request.refusal) if request.refusal else app(self._environ, self._start)
         except BaseException as error:
-            if (answer := self._answer_for(error)) is None:
-                self._end()
-                raise
-            self._chunks = [self._answer(answer)]
-        # Servers know these two by their type: one has a known length, and the other goes by sendfile.
-        sendfile = type(self._chunks) is environ.get("wsgi.file_wrapper")
-        if self._status is not None and (sendfile or type(self._chunks) is list):
-            self._end()
-            return self._chunks
+            chunks = self._answer_or_raise(error)
+        # Servers treat these specially: a list has a known length, and a file goes by sendfile.
+        is_file = type(chunks) is self._environ.get("wsgi.file_wrapper") or isinstance(chunks, io.IOBase)
+        if self.request.status is not None and (is_file or type(chunks) is list):
+            self.request.close()
+            return chunks
+        self._chunks = chunks
         return self
 
     def _start(
         self, status: str, headers: list[tuple[str, str]], exc_info: ExcInfo | None = None
     ) -> Callable[[bytes], object]:
-        request, number = self.request, int(status[:3])
-        # Flask forgets its request as soon as it has made the response.
-        rule = getattr(self._environ.get("werkzeug.request"), "url_rule", None)
+        request, own = self.request, int(status[:3])
         if request.observed:
-            self._route = djangos_route(calling_frames()) if rule is None else rule.rule
-        if number == 500 and self._status is None and request.error is not None:
-            self._substitute = request.answer_for(request.error)
-            if self._substitute is not None:
-                return lambda data: None
-        self._status = number
-        request.responding(own=True)
-        headers = list(request.answer_headers(number, headers, sys.exception()))
-        return self._start_response(status, headers, exc_info)
+            # Flask forgets its request as soon as it has made the response.
+            rule = getattr(self._environ.get("werkzeug.request"), "url_rule", None)
+            if route := djangos_route(calling_frames()) if rule is None else rule.rule:
+                request.routed(route, span_name(self._method, route))
+        number, sent = request.respond(own, headers, sys.exception())
+        return self._start_response(status if number == own else _status_line(int(number)), [*sent], exc_info)
 
-    def _answer_for(self, error: BaseException) -> ErrorAnswer | None:
-        if not isinstance(error, Exception):
-            return None
-        answer = self.request.answer_for(error) if self._status is None else None
-        self._error = error if answer is None else None
-        return answer
+    def _answer_or_raise(self, error: BaseException) -> list[bytes]:
+        """The application's error is left to the server: WSGI cannot safely both answer and raise it."""
+        request = self.request
+        if request.status is None and request.absorbs(error) and (answer := request.answer_for(error)):
+            return self._answer(answer)
+        request.close()
+        raise error
 
-    def _answer(self, answer: ErrorAnswer) -> bytes:
-        self._status = status = int(answer.status)
-        self.request.responding(own=False)
-        headers, body = problem(status, answer.detail)
-        self._start_response(f"{status} {http.HTTPStatus(status).phrase}", [*headers, *answer.headers])
-        return body
+    def _answer(self, answer: ErrorAnswer) -> list[bytes]:
+        headers, body = problem(int(answer.status), answer.detail)
+        self._start_response(_status_line(int(answer.status)), [*headers, *answer.headers])
+        return [b"" if self._method == "HEAD" else body]
 
     def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
         try:
-            for chunk in self._chunks:  # a generator starts its response only now
-                if self._substitute is not None:
-                    break
-                yield chunk
-        except Exception as error:
-            self._substitute = self._answer_for(error)
-            if self._substitute is None:
-                raise
-        if self._substitute is not None:
-            yield self._answer(self._substitute)
+            with self.request:  # a generator starts its response only now
+                self._iterator = self._iterator or iter(self._chunks)
+                chunk = next(self._iterator, None)
+        except BaseException as error:
+            self._iterator = iter(self._answer_or_raise(error))
+            return next(self._iterator)
+        if chunk is None:
+            self.request.close()
+            raise StopIteration
+        return chunk
 
     def close(self) -> None:
-        try:
-            self._record()  # what a framework runs on closing is no part of the request
-            if hasattr(self._chunks, "close"):
+        self.request.close()  # what a framework runs on closing is no part of the request
+        if hasattr(self._chunks, "close"):
+            with self.request:
                 self._chunks.close()
-        finally:
-            self._end()
-
-    def _record(self) -> None:
-        route = self._route
-        self.request.record(self._status, self._error, route, route and span_name(self._method, route))
-
-    def _end(self) -> None:
-        self._record()
-        self.request.end(self._status)
-        self.request.leave()

@@ -22,7 +22,7 @@ class WSGIMiddleware:
     Args:
         app: The WSGI application, such as Flask's `app.wsgi_app` or Django's `get_wsgi_application()`.
         timeout: A cap in seconds on the time until the response starts, and the limit if there is no other.
-        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
         safety: Maps a pattern such as "POST /search" to its handlers' level, in place of their method's.
         shedding: Refuse the requests that the server cannot carry.
         health_paths: The paths that are never shed.
@@ -63,10 +63,8 @@ class WSGIMiddleware:
         if _REQUEST in environ:  # a mounted application has the middleware too
             environ[_REQUEST].shorten(inner_timeout(self._server))
             return self.app(environ, start_response)
-        exchange = Exchange(self._server, environ, start_response)
-        if not self._health_paths.match(exchange.path, exchange.prefix):
-            exchange.request.admit()
-        environ[_REQUEST] = exchange.request
+        exchange = Exchange(self._server, self._health_paths, environ, start_response)
+        environ[_REQUEST] = exchange.request.deadline
         try:
             return exchange.run(self.app)
         finally:

@@ -10,9 +10,9 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from hedgerow._base import clock, wire
-from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import RATE_LIMITED, RETRIED_BY_DEFAULT, SERVER_FAULTS, STILL_RUNNING, Status
-from hedgerow._runtime.scope import Hop, Scope, current_scope, leave, remaining
+from hedgerow._runtime.hop import Hop
+from hedgerow._runtime.scope import Scope, current_scope, leave
 from hedgerow._serving.answers import ABOUT_REFUSAL
 from hedgerow._serving.idempotency import answers
 from hedgerow._serving.idempotency.answers import Answer, Pairs, Problem
@@ -59,10 +59,9 @@ class KeyedRequest(Generic[Source]):
         self._released = False
         self._request = current_request()
         # With no server layer outside, a hop with no deadline counts the handler's writes.
-        self._hop = self._request or Hop(NEVER, 0, clock.now())
+        self._hop = self._request.deadline if self._request else Hop(0, clock.now())
         self._earlier_writes = 0
-        left = remaining()
-        self._deadline = NEVER if left is None else time.monotonic() + left
+        self._deadline = time.monotonic() + current_scope.get().visible_limit().hard - clock.now()
 
     def identify(self, source: Source, loop: asyncio.AbstractEventLoop | None = None) -> Problem | None:
         """Check the key, and give `source` to `caller`. An async one runs on `loop`, in another thread."""
@@ -121,7 +120,7 @@ class KeyedRequest(Generic[Source]):
             return False
         self._claim = Claim(self._name, digests, service.lease, service.ttl, left, now)
         if self._request is not None:
-            self._request.lift()
+            self._request.deadline.begin_keyed()
         service.worker.ask(self._claim)
         return True
 
@@ -136,7 +135,7 @@ class KeyedRequest(Generic[Source]):
             self._name = record_name(self._name, "")
         if self._request is not None:
             self._request.replayed = isinstance(verdict, Answer)
-            self._request.refused = verdict is answers.NO_STORE
+            self._request.answers.refused = verdict is answers.NO_STORE
         return verdict
 
     def _advice(self, wait: float | None, stop: bool) -> list[tuple[str, str]]:
@@ -163,7 +162,7 @@ class KeyedRequest(Generic[Source]):
         self._earlier_writes = self._hop.possible_writes
         scope = current_scope.get()
         if self._request is None:
-            scope = Scope(scope.deadline(), self._hop, scope.changes)
+            scope = Scope(scope.visible_limit().hard, self._hop, scope.changes)
         token = current_scope.set(scope)
         try:
             with releasing(self.release):

@@ -178,6 +178,8 @@ class StreamCallState(AsyncCallState):
             call.sender.accepted()
             call.sender.notify()
             if (rpc := winner(call)) is not None:
+                loop = asyncio.get_running_loop()
+                call.sender.on_expiry(call.winner, lambda: loop.call_soon_threadsafe(call.sender.expire, rpc))
                 self.error = call.sender.end_stream(call.winner, await self._outcome(rpc))
             if call.sender.responses is not None and not isinstance(self.value, Marker):
                 # In grpcio a call runs until its last message is read, or until its deadline.
@@ -207,8 +209,13 @@ class StreamCallState(AsyncCallState):
                 self._may_end.set()
                 if message is NO_MESSAGE:
                     message = END
-                    with contextlib.suppress(grpc.aio.AioRpcError):  # the task reports it
+                    try:
                         message = await anext(sender.responses, END)
+                    except grpc.aio.AioRpcError:
+                        pass  # the task reports it
+                    except asyncio.CancelledError:
+                        if not sender.cancelled_by_expiry():
+                            raise
                 if message is not END and not self.cancelled():
                     return message
             await self.ended()

@@ -76,7 +76,7 @@ class AsyncStreamSender(StreamSender[AsyncRpc], AsyncGrpcSender):
         self.responses: AsyncIterator[object] | None = None
         self.written = 0  # messages that some attempt has sent
         self.half_closed = False  # by some attempt
-        self.closed = False
+        self.closed = self._expired = False
         self._changed = asyncio.Event()
         self._first_statuses: dict[AsyncRpc, grpc.aio.AioRpcError] = {}
 
@@ -135,8 +135,19 @@ class AsyncStreamSender(StreamSender[AsyncRpc], AsyncGrpcSender):
             raise
         return Reply(SUCCESS, value, streaming=True)
 
+    def expire(self, rpc: AsyncRpc) -> None:
+        self._expired = rpc.cancel()
+
+    def cancelled_by_expiry(self) -> bool:
+        """Whether a `CancelledError` is grpcio's report of `expire`, and not meant for the current task."""
+        task = asyncio.current_task()
+        return self._expired and task is not None and not task.cancelling()
+
     def lost_status(self, rpc: AsyncRpc) -> Exception | None:
-        """When closing the request stream meets an ended call, grpcio cancels it, though nobody asked."""
+        """The status that a `CancelledError` stands for, if the caller did not ask for it."""
+        if self.cancelled_by_expiry():
+            return self.status_as(None, grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded", None)
+        # When closing the request stream meets an ended call, grpcio cancels it.
         task = asyncio.current_task()
         if self.half_closed and rpc.cancelled() and task is not None and not task.cancelling():
             return self.status_as(

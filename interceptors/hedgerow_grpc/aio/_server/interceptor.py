@@ -1,43 +1,49 @@
 """The interceptor of an asyncio server."""
 
 import asyncio
-import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from typing import Any
 
 import grpc
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow import Shedding
-from hedgerow.adapter import Request, Safety, Server
+from hedgerow import DeadlineExceeded, Shedding
+from hedgerow.adapter import RequestDeadline, Safety, Server
 from hedgerow_grpc._server.handlers import END, wrap_blocking
 from hedgerow_grpc._server.methods import Behavior, Handler, behavior_of, with_behavior
 from hedgerow_grpc._server.served import Served
 
 
-async def _guarded(served: Served, step: Behavior, *args: object) -> Any:
-    alarm = served.hedgerow.alarm()
+async def _until_cutoff(served: Served, step: Awaitable[object]) -> object:
+    """Gives `END`, and sets the answer, if the caller is to be answered in the handler's place."""
+    alarm = served.hedgerow.deadline.alarm()
     try:
         with alarm:
-            return await step(*args)
-    except Exception as error:
-        answer = served.hedgerow.answer_late() if alarm.rang else served.answer_for(error)
-        if answer is None:
+            return await step
+    except DeadlineExceeded:
+        if not alarm.rang:
             raise
-        try:
-            await served.abort_with(answer)
-        except grpc.aio.InternalError:  # the RPC ended first, and grpcio has yet to cancel this task
-            raise asyncio.CancelledError from None
+    served.answer = served.hedgerow.answer_late()
+    return END
+
+
+async def _finish(served: Served) -> None:
+    if served.answer is None:
+        return served.returned()
+    served.hedgerow.record()
+    try:
+        await served.abort_with_answer()
+    except grpc.aio.InternalError:  # the RPC ended first, and grpcio has yet to cancel this task
+        raise asyncio.CancelledError from None
 
 
 class _Handling(asyncio.Future[object]):
     """A handler in a task of its own, because grpcio cancels the RPC's even in the middle of a write."""
 
-    def __init__(self, request: Request, work: Coroutine[object, object, object]) -> None:
+    def __init__(self, deadline: RequestDeadline, work: Coroutine[object, object, object]) -> None:
         super().__init__()
-        self._request = request
+        self._deadline = deadline
         self._task = asyncio.create_task(work)
         self._task.add_done_callback(self._ended)
         self._told = False
@@ -53,9 +59,9 @@ class _Handling(asyncio.Future[object]):
 
     def cancel(self, msg: object = None) -> bool:
         if not self.done():
-            self._request.caller_left()
+            self._deadline.caller_left()
             # At once: a cancelled upload looks like a whole one until the handler is cancelled too.
-            if not self._request.stop_delay():
+            if not self._deadline.grace_delay():
                 self._told = self._task.cancel()
         return super().cancel(msg)
 
@@ -65,7 +71,7 @@ class _Handling(asyncio.Future[object]):
             self.exception()  # it may have ended just as the RPC was cancelled, and nobody is left to tell
             return None
         try:
-            while not (self._told or self._task.done()) and (delay := self._request.stop_delay()):
+            while not (self._told or self._task.done()) and (delay := self._deadline.grace_delay()):
                 await asyncio.wait([self._task], timeout=delay)
         finally:
             if not self._told:
@@ -77,42 +83,51 @@ class _Handling(asyncio.Future[object]):
 
 def _wrap_coroutine(served: Served, behavior: Behavior) -> Behavior:
     async def work(request: object) -> object:
-        return served.hedgerow.start() or await behavior(request, served)
+        with served:  # in the handler's own task, since a busy loop may start that too late
+            if served.answer is None:
+                response = await behavior(request, served)
+                served.hedgerow.deadline.end(interrupted=False)
+                return response
+        return None
 
     async def handle(request: object, context: object) -> object:
-        handling = None
+        served.attach(context)
+        handling = _Handling(served.hedgerow.deadline, work(request))
         try:
-            served.begin(context)
-            handling = _Handling(served.hedgerow, work(request))
-            response = await _guarded(served, lambda: handling)
-            if refusal := served.hedgerow.refusal:
-                await served.abort_with(refusal)
-            served.returned()
+            response = await _until_cutoff(served, handling)
+            await _finish(served)
             return response
         finally:
             try:
-                if handling is not None and (error := await handling.stop()):
-                    served.failed_unheard(error)
+                error = await handling.stop()
+                if error is not None and not isinstance(error, grpc.aio.BaseError):
+                    raise error  # its RPC is over, but grpcio's log and error trackers must still see it
             finally:
                 served.end()
-                served.hedgerow.leave()
 
     return handle
 
 
 def _wrap_generator(served: Served, behavior: Behavior) -> Behavior:
-    # The request stays ambient to the end of the RPC's task: a generator may be closed from another.
+    async def step(responses: AsyncIterator[object]) -> object:
+        with served:
+            if served.answer is None:
+                return await _until_cutoff(served, anext(responses, END))
+        return END
+
     async def handle(request: object, context: object) -> AsyncIterator[object]:
+        served.attach(context)
+        responses = behavior(request, served)
         try:
-            served.begin(context)
-            if refusal := served.hedgerow.start():
-                await served.abort_with(refusal)
-            async with contextlib.aclosing(behavior(request, served)) as responses:
-                while (response := await _guarded(served, anext, responses, END)) is not END:
-                    yield response
-            served.returned()
+            while (response := await step(responses)) is not END:
+                yield response
+            await _finish(served)
         finally:
-            served.end()
+            try:
+                with served:
+                    await responses.aclose()
+            finally:
+                served.end()
 
     return handle
 
@@ -120,13 +135,13 @@ def _wrap_generator(served: Served, behavior: Behavior) -> Behavior:
 class ServerInterceptor(grpc.aio.ServerInterceptor):
     """As `hedgerow_grpc.ServerInterceptor`, for `grpc.aio`.
 
-    An async handler is cancelled when its time is up, unless it is a write that has the grace.
+    grpcio cancels an async handler whose caller has left. For a write, that is put off for the grace.
 
     Args:
         timeout: A cap in seconds on a unary call's time, and its limit when the caller gave none.
-        grace: How many seconds past the deadline a begun write, and clean-up, may run. 0 turns it off.
+        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
         safety: Maps a pattern such as "pkg.Service/Get" to its handlers' level, in place of the .proto's.
-        cancel_writes: Stop every handler as if it were a read.
+        cancel_writes: Keep hard deadlines hard for writes too, and cancel any handler whose time is up.
         cancel_on_disconnect: End a read's deadline when its caller cancels, even if it stated no timeout.
         shedding: Refuse the requests that the server cannot carry.
         trust_headers: False ignores what callers' metadata says of time, attempts and safety.
@@ -172,8 +187,7 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         request = served.hedgerow
         # grpcio tells the kinds of handler apart by these same tests, so each wrapper keeps its kind.
         generator, coroutine = inspect.isasyncgenfunction(behavior), inspect.iscoroutinefunction(behavior)
-        if served.sheddable:
-            await request.admit_on_loop(pooled=not (generator or coroutine))
+        await request.admit_on_loop(pooled=not (generator or coroutine))
         if generator:
             wrapper = _wrap_generator(served, behavior)
         elif coroutine or request.refusal:
@@ -182,7 +196,7 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
             wrapper = wrap_blocking(served, behavior, handler.response_streaming)
             if task := asyncio.current_task():
                 # A thread is not told that its caller has left, and grpcio never closes a `def` generator.
-                task.add_done_callback(lambda _: request.caller_left())
+                task.add_done_callback(lambda _: request.deadline.caller_left())
                 if handler.response_streaming:
                     task.add_done_callback(lambda _: served.end())
         return with_behavior(handler, wrapper)
