@@ -2,7 +2,7 @@
 
 import os
 import re
-import urllib.parse
+from urllib.parse import unquote
 
 from hedgerow.adapter import Safety
 
@@ -15,8 +15,9 @@ _KNOWN = frozenset(
     map(str.strip, os.environ.get("OTEL_INSTRUMENTATION_HTTP_KNOWN_METHODS", "").split(","))
 ) - {""} or frozenset({*DECLARED_SAFETY, "POST", "PATCH", "CONNECT"})
 
-_TOKEN = re.compile(r"(?=.*[a-zA-Z])(?=.*[0-9]).{20}", re.DOTALL)
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# At least 20 characters, with a letter and a digit among them.
+_TOKEN = re.compile(f"(?=.{{20}})(?=.*[a-z])(?=.*[0-9])(?!{_UUID}$)", re.IGNORECASE | re.DOTALL)
 
 
 def span_name(method: str, route: str | None = None) -> str:
@@ -32,11 +33,7 @@ def method_attributes(method: str) -> dict[str, object]:
 
 def redacted_path(path: str) -> str:
     """A path without the segments that look like tokens, as a webhook's or a reset link's do."""
-    return "/".join("REDACTED" if len(part) >= 20 and _is_token(part) else part for part in path.split("/"))
-
-
-def _is_token(segment: str) -> bool:
-    return bool(_TOKEN.match(urllib.parse.unquote(segment))) and not _UUID.fullmatch(segment)
+    return "/".join("REDACTED" if _TOKEN.match(unquote(part)) else part for part in path.split("/"))
 
 
 def redacted(query: str) -> str:

@@ -13,6 +13,7 @@ from hedgerow._base.outcome import Outcome
 from hedgerow._calling.history import AttemptState
 from hedgerow._calling.sender import Failure, Reply
 from hedgerow._runtime import timers
+from hedgerow._telemetry import log
 from hedgerow._telemetry.propagation import inject_trace
 
 if TYPE_CHECKING:
@@ -62,7 +63,11 @@ class LiveAttempt:
         if not call.description.foreign:
             if state.previous:
                 headers[wire.PREVIOUS_ATTEMPTS] = str(state.previous)
-            inject_trace(headers, self.context)
+            # Without an SDK nobody has asked for baggage, unless the policy does.
+            by_default = call.policy.baggage is None and self.context is not None
+            send_baggage = call.route.baggage if by_default else bool(call.policy.baggage)
+            if inject_trace(headers, self.context, send_baggage) and by_default:
+                log.held_back_baggage(call.subject())
         return headers
 
     def delegate_timeout(self) -> float | None:

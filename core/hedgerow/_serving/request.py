@@ -11,6 +11,7 @@ from hedgerow._base import clock, wire
 from hedgerow._base.clock import NEVER
 from hedgerow._base.errors import ConfigError
 from hedgerow._base.outcome import OUT_OF_TIME, Status
+from hedgerow._base.shared import notice_fork
 from hedgerow._policy.settings import Safety
 from hedgerow._runtime.scope import Scope, current_scope, leave
 from hedgerow._serving import answers, spans
@@ -71,6 +72,7 @@ class Request:
         has_body: bool = False,
         sheddable: bool = True,
     ) -> None:
+        notice_fork()
         self._arrived = now = clock.now()
         trusted = headers if server.trust_headers else {}
         configured = server.configured_safety(method, path.removeprefix(prefix))

@@ -35,10 +35,10 @@ def is_inside(address: str) -> bool:
         return bool(_INSIDE_NAME.fullmatch(host))
 
 
-def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: bool = True) -> None:
-    """`traced` holds the attempt's span. Without an SDK there is none."""
+def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: bool) -> bool:
+    """`traced` holds the attempt's span. Without an SDK there is none. Say whether baggage was held back."""
     if not (current := traced or context.get_current()):
-        return
+        return False
     carried, offered = baggage.get_all(current), dict[str, str]()
     with contextlib.suppress(ValueError):  # such as text that cannot be encoded
         # The trace goes first, so that baggage cannot crowd it out.
@@ -54,6 +54,7 @@ def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: 
         if len(value) <= longest and _NAME.fullmatch(name) and _VALUE.fullmatch(value):
             headers[name] = value
             room = longest - len(value)
+    return bool(carried) and not with_baggage
 
 
 def _fitted(entries: str, longest: int) -> str:

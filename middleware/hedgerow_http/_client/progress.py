@@ -53,9 +53,7 @@ class AttemptProgress:
     def headers(self) -> dict[str, str]:
         """Hedgerow's, less any that would replace one of a signed request's."""
         ours = self.attempt.headers()
-        if self.signed_headers:
-            return {name: value for name, value in ours.items() if name not in self.signed_headers}
-        return ours
+        return {name: ours[name] for name in ours if name not in self.signed_headers}
 
     def queued(self) -> None:
         """It asks the pool for a connection."""
