@@ -1,7 +1,9 @@
 """One policy for waiting and trying again, which holds across a chain of services."""
 
 from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded
+from hedgerow._base.outcome import RETRIED_BY_DEFAULT
 from hedgerow._calling.explain import explain
+from hedgerow._instrument import instrument, uninstrument
 from hedgerow._policy.settings import Breaker, Budget, Hedge, Policy, RateLimit, Retry, Shedding
 from hedgerow._protect import protect
 from hedgerow._runtime.executor import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from hedgerow._serving.idempotency.release import release_key
 from hedgerow._targets.discovery import dns
 
 __all__ = [
+    "RETRIED_BY_DEFAULT",
     "Breaker",
     "Budget",
     "CircuitOpen",
@@ -27,9 +30,11 @@ __all__ = [
     "detached",
     "dns",
     "explain",
+    "instrument",
     "load",
     "override",
     "protect",
     "release_key",
     "remaining",
+    "uninstrument",
 ]

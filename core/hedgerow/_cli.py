@@ -12,6 +12,7 @@ from hedgerow._base.errors import ConfigError
 from hedgerow._calling import wording
 from hedgerow._calling.check import Verdict, check_chain, duration
 from hedgerow._calling.route import resolve_safety
+from hedgerow._launch import run
 from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.files import load
 from hedgerow._policy.patterns import Match
@@ -27,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hedgerow")
     commands = parser.add_subparsers(dest="subcommand", required=True)
     # Each adds its parser, whose default for `handle` takes the options and gives the exit status.
-    for add_command in (_add_check,):
+    for add_command in (
+        _add_check,
+        run.add_command,
+    ):
         add_command(commands)
     commands.add_parser("audit", help="find missing timeouts, multiplied retries and duplicated writes")
     options = parser.parse_args(argv)

@@ -25,11 +25,15 @@ from hedgerow._policy.patterns import Policies, is_async, refuse_async_fallback
 from hedgerow._policy.settings import Safety
 from hedgerow._runtime.hop import NO_LIMIT, Effect, Hop, Limit, Source
 from hedgerow._runtime.scope import Scope, current_scope, leave
+from hedgerow._telemetry import log
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 WaitHint = Callable[[Any], float | None]
 Errors = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
+
+# The seconds past its deadline from which a function counts as having ignored it.
+_OVERRUN = 0.1
 
 
 class _Protected(NamedTuple):
@@ -148,9 +152,17 @@ class _FunctionSender(Sender):
             return LOCAL if hop and hop.rate_limited else Outcome("relayed")
         if behind:
             return LOCAL
+        if _retried_by_botocore(error):
+            return Outcome("relayed")
         hints = () if protected.wait_hint is None else map(protected.wait_hint, members)
         waits = (float(hint) for hint in hints if hint is not None)
         return Outcome("raised", wait=max((wait for wait in waits if 0 <= wait < math.inf), default=None))
+
+
+def _retried_by_botocore(error: Exception) -> bool:
+    response = getattr(error, "response", None)
+    metadata = response.get("ResponseMetadata") if isinstance(response, dict) else None
+    return isinstance(metadata, dict) and bool(metadata.get("RetryAttempts"))
 
 
 def _members(error: Exception) -> list[Exception]:
@@ -167,6 +179,9 @@ class _BlockingFunctionSender(_FunctionSender, BlockingSender):
             value = self._invoke()
         finally:
             leave(token)
+            assert isinstance(attempt, LiveAttempt)
+            if not attempt.abandoned and (late := -attempt.time_left()) > _OVERRUN:
+                log.overran(attempt.call.subject(), late)
         if inspect.iscoroutine(value):
             value.close()
             name = self._protected.description.operation.name

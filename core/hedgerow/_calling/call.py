@@ -64,7 +64,8 @@ class Call(Generic[AnySender]):
     )
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
-        scope, now = current_scope.get(), clock.now()
+        scope = current_scope.get() if client.automatic is None else client.automatic.scope_for(sender)
+        now = clock.now()
         changes: Any = scope.changes
         if changes and not description.operation.overridable:
             changes = None
@@ -86,7 +87,7 @@ class Call(Generic[AnySender]):
         self.attempts: dict[int, LiveAttempt] = {}  # those that run, or whose answer may yet be given
         self.hop = hop = scope.hop
         inherited = description.previous_attempts
-        if hop is not None and now < hop.repeat_until:
+        if hop is not None and now < hop.repeat_until and not sender.own_retries:
             inherited += hop.previous_attempts
         if route.policy.rate_limit is not None:  # its `by` is the user's code, which may raise
             waiter.named_tenant = (tenant_of(sender.request_headers(), route.policy.rate_limit),)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from hedgerow._base.clock import NEVER
 from hedgerow._calling.route import Operation, Route
 from hedgerow._calling.sender import DEFAULT_TIMEOUT
-from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.backoff import backoff
-from hedgerow._policy.patterns import Match
+from hedgerow._policy.patterns import Match, mistakes
 from hedgerow._policy.settings import Policy, Retry
 
 # Later waits are not added up one by one, but each counted as the longest of them.
@@ -102,12 +101,7 @@ def _schedule(route: Route) -> tuple[int, int, float]:
 
 def _without_effect(match: Match, route: Route) -> Iterator[str]:
     policy = match.policy
-    # A service config states no safety: `load` works it out.
-    if match.catch_all and policy.safety in ("read", "keyed") and not isinstance(policy, A6Policy):
-        yield (
-            f'safety "{policy.safety}" has no effect under "{match.pattern}"; '
-            "name the service, method or path"
-        )
+    yield from mistakes(match)
     if policy.attempt_timeout == "auto" and (
         route.tail_latency is None or route.attempts == 1 or not route.retry
     ):

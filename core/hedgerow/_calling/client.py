@@ -12,11 +12,13 @@ from opentelemetry.trace import TracerProvider
 from hedgerow._base.errors import ConfigError
 from hedgerow._base.shared import notice_fork
 from hedgerow._base.validation import check_flag
+from hedgerow._calling.automatic import Automatic, instrumentation
 from hedgerow._calling.route import Operation, Route
 from hedgerow._policy.patterns import Match, Policies, PolicySource, PolicyTable, refuse_async_fallback
 from hedgerow._policy.settings import Policy
 from hedgerow._runtime.scope import current_scope
 from hedgerow._runtime.waiter import Waiter
+from hedgerow._telemetry import log
 from hedgerow._telemetry.providers import Telemetry
 
 # Routes that one client keeps worked out. What their targets have learned lives on without them.
@@ -29,7 +31,13 @@ _SECRET_PARTS = re.compile(r"(?<=://)[^/]*@|\?.*")
 def _route(table: PolicyTable, pattern: str | None, operation: Operation, target: str | None) -> Route:
     """`pattern` is None where the operation's name alone decides it."""
     match = table.for_grpc(operation.name) if pattern is None else table.matches.get(pattern, table.default)
+    _report_mistakes(table, operation)
     return Route(operation, match, target or operation.target)
+
+
+def _report_mistakes(table: PolicyTable, operation: Operation) -> None:
+    for text in (*table.mistakes, *(table.near_misses(operation.name) if "/" in operation.name else ())):
+        log.policy_mistake(log.Subject(operation.label or operation.name, operation.target, None), text)
 
 
 class Client:
@@ -61,8 +69,9 @@ class Client:
         self._target = _SECRET_PARTS.sub("", target) if target and "://" in target else target
         self._blocking = blocking
         self._routes = functools.lru_cache(KEPT_ROUTES)(_route)
+        self.automatic = policy if isinstance(policy, Automatic) else None  # `instrument` made it
         self.call_spans = call_spans
-        self.telemetry = Telemetry(tracer_provider, meter_provider)
+        self.telemetry = instrumentation if self.automatic else Telemetry(tracer_provider, meter_provider)
         self.sleepers: set[Callable[[], Waiter | None]] = set()  # weak: a closed loop's tasks must go
         self.closed_error: Callable[[], Exception] | None = None
         if blocking:
@@ -88,9 +97,11 @@ class Client:
         notice_fork()
         table = self._source.table
         if not changes:
-            pattern = None if path is None else table.for_http(operation.name, path).pattern
+            pattern = None if path is None else table.for_http(operation.name, path, operation.target).pattern
             return self._routes(table, pattern, operation, self._target)
-        match = table.for_grpc(operation.name) if path is None else table.for_http(operation.name, path)
+        name = operation.name
+        match = table.for_grpc(name) if path is None else table.for_http(name, path, operation.target)
+        _report_mistakes(table, operation)
         changes = dict(changes)
         if "budget" in changes and hasattr(match.policy, "throttle"):
             changes["throttle"] = None

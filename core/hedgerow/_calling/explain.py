@@ -6,6 +6,7 @@ from hedgerow._base import clock, repairs
 from hedgerow._base.clock import NEVER
 from hedgerow._base.errors import ConfigError
 from hedgerow._calling import wording
+from hedgerow._calling.automatic import instrumentation
 from hedgerow._calling.check import duration
 from hedgerow._calling.limits import Limits
 from hedgerow._calling.route import Route
@@ -17,16 +18,19 @@ from hedgerow._telemetry.log import LIMITS
 _REPLICAS_SHOWN = 20
 
 
-def explain(client: object, call: str = "") -> str:
+def explain(client: object = None, call: str = "") -> str:
     """Describe the policy that a call would get here and now, and the state of its target. Nothing is sent.
 
     The text is for people, and its layout may change.
 
     Args:
-        client: An intercepted HTTP client or gRPC channel, or a function under `protect`.
+        client: An intercepted HTTP or boto3 client or gRPC channel, or a function under `protect`.
+            With none, it lists what `instrument` covers and what it left alone.
         call: Such as "GET /items/7", "GET https://shop.example/items/7" or "shop.Stock/Get".
             A protected function needs none.
     """
+    if client is None:
+        return instrumentation.describe()
     describe = getattr(client, "_hedgerow_describe", None)
     if describe is None:
         raise ConfigError(
@@ -67,7 +71,7 @@ def _safety_source(route: Route, overridden: bool) -> str:
     sources = {
         "http": "from the HTTP method",
         "grpc": "from the .proto",
-        "function": "from protect(safety=...)",
+        "function": "from its name" if operation.overridable else "from protect(safety=...)",
     }
     return sources[operation.protocol]
 

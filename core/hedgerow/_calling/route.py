@@ -195,6 +195,7 @@ class Route:
         if self.safety == "keyed" and outcome.status in STILL_RUNNING:
             # ABORTED is also how a transaction fails, which only a hint tells apart.
             return outcome.status == 409 or outcome.wait is not None
-        if self.retry and self.retry.on is not None:
-            return outcome.status in self.retry.on
-        return outcome.status in RETRIED_BY_DEFAULT or outcome.rate_limited or outcome.retry
+        statuses = RETRIED_BY_DEFAULT if self.retry is None or self.retry.on is None else self.retry.on
+        # A list that only adds to the default keeps what the server says is worth a retry.
+        hinted = (outcome.rate_limited or outcome.retry) and RETRIED_BY_DEFAULT.issubset(statuses)
+        return hinted or outcome.status in statuses

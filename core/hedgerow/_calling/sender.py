@@ -128,6 +128,7 @@ class Sender(abc.ABC):
     """
 
     backstop = 0.0
+    own_retries = False  # the library repeats this call itself, and under `instrument` is left to
 
     @abc.abstractmethod
     def classify(self, attempt: Attempt, error: Exception) -> Failure:

@@ -11,6 +11,7 @@ from hedgerow._base import clock
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Outcome, Status, StopReason
 from hedgerow._calling import endings
+from hedgerow._calling.automatic import ALREADY_TRACED
 from hedgerow._calling.meters import CallMetrics
 from hedgerow._telemetry.providers import Protocol, Telemetry, end_span, result_attributes
 
@@ -66,6 +67,8 @@ class CallTelemetry:
             _add_start(attributes, call, attempt)
         span = self._tracer.start_span(name, self._parent, _CLIENT, attributes)
         attempt.context = trace.set_span_in_context(span, self._parent)
+        if call.client.automatic:
+            attempt.context = context.set_value(ALREADY_TRACED, True, attempt.context)
         if not call.client.call_spans:
             self.context = attempt.context
         if span.is_recording():

@@ -81,6 +81,9 @@ def _safety_table(safety: Mapping[str, Safety]) -> PolicyTable:
     for pattern, level in safety.items():
         check_choice(f"safety[{pattern!r}]", level, Safety)
     try:
-        return PolicyTable({pattern: Policy(safety=level) for pattern, level in safety.items()})
+        table = PolicyTable({pattern: Policy(safety=level) for pattern, level in safety.items()})
     except ConfigError as error:
         raise ConfigError(f"safety: {error}") from None
+    if table.names_a_host:
+        raise ConfigError("safety: a server's patterns cannot name a host; start each path with '/'")
+    return table

@@ -152,6 +152,19 @@ def held_back_baggage(call: Subject) -> None:
     )
 
 
+def policy_mistake(call: Subject, message: str) -> None:
+    _warn_once(call, message, message)
+
+
+def overran(call: Subject, seconds: float) -> None:
+    message = (
+        "%s ran %.1f s past its deadline. Nothing can interrupt a blocking function: "
+        "intercept the client inside it, or give that client remaining() as its timeout"
+    )
+    with call.fields({}) as fields:
+        summaries.warn((call.name, call.target, "overran"), message, call.name, seconds, fields=fields)
+
+
 def _warn_once(call: Subject, message: str, key: str) -> None:
     if key not in _warned.names and len(_warned.names) < _Warned.LIMIT:
         _warned.names.add(key)

@@ -55,12 +55,17 @@ def _endpoint(request: PreparedRequest) -> Endpoint:
         return Endpoint(method, Origin(parts.scheme, parts.hostname or "", 0), parts.path or "/")
 
 
-def _refuse_own_retries(adapter: BaseAdapter) -> None:
+def _has_own_retries(adapter: BaseAdapter) -> bool:
     retry = getattr(adapter, "max_retries", None)
     if not isinstance(retry, urllib3.Retry):
-        return
+        return False
     kinds = (retry.connect, retry.read, retry.status, retry.other)
-    if retry.total or (retry.total is None and any(count is None or count for count in kinds)):
+    return bool(retry.total or (retry.total is None and any(count is None or count for count in kinds)))
+
+
+def _refuse_own_retries(adapter: BaseAdapter, client: HttpClient) -> None:
+    """Under `instrument` they stay, and Hedgerow makes none."""
+    if client.core.automatic is None and _has_own_retries(adapter):
         raise ConfigError(
             "an adapter of this session has max_retries, and urllib3's retries would multiply Hedgerow's; "
             "remove it and use Policy(retry=...)"
@@ -73,6 +78,7 @@ class _Sender(HttpSender, BlockingSender):
         self._url = urllib.parse.urlsplit(url := str(request.url))
         timeout = options.get("timeout")
         self._own_limits = timeout if isinstance(timeout, tuple) else (timeout, timeout)
+        self.own_retries = _has_own_retries(adapter._chosen)
         endpoint = _endpoint(request)
         super().__init__(adapter._hedgerow, (request.method, url), endpoint, self._url.query, request.headers)
 
@@ -116,7 +122,7 @@ class _Sender(HttpSender, BlockingSender):
             if self.client.keeps_name:
                 progress.server_name = origin.host
         adapter = self._adapter._choose(str((self._request if progress.server_name else request).url))
-        _refuse_own_retries(adapter)
+        _refuse_own_retries(adapter, self.client)
         return adapter, request
 
     def _sign_afresh(self, request: PreparedRequest) -> None:
@@ -254,7 +260,7 @@ class _Session(requests.Session):
         del vars(self)["get_adapter"]
 
     def mount(self, prefix: Any, adapter: BaseAdapter) -> None:
-        _refuse_own_retries(adapter)
+        _refuse_own_retries(adapter, self._hedgerow)
         super().mount(prefix, adapter)
 
     def request(self, *args: Any, **kwargs: Any) -> Response:
@@ -294,9 +300,13 @@ class _Session(requests.Session):
 def intercept(session: requests.Session, settings: Settings) -> HttpClient:
     for repair in ("urllib3 pool", "requests adapters", "urllib3 read-ahead"):
         repairs.works(repair)
+    shared = getattr(settings.policy, "for_sessions", None)
+    ours = shared or HttpClient(settings, blocking=True, has_limits=False)
+    if ours.core.automatic is not None:
+        ours.core.automatic.for_sessions = ours
     for adapter in session.adapters.values():
-        _refuse_own_retries(adapter)
-    vars(session)["_hedgerow"] = ours = HttpClient(settings, blocking=True, has_limits=False)
+        _refuse_own_retries(adapter, ours)
+    vars(session)["_hedgerow"] = ours
     with contextlib.suppress(KeyError):
         vars(session)["_hedgerow_own_send"] = vars(session).pop("send")
     plain: type = type(session)

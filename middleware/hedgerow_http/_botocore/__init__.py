@@ -1,0 +1,1 @@
+"""The part of `hedgerow.botocore` that reaches its sockets."""
