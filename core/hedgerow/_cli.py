@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import math
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,11 +13,15 @@ from hedgerow._base.errors import ConfigError
 from hedgerow._calling import wording
 from hedgerow._calling.check import Verdict, check_chain, duration
 from hedgerow._calling.route import resolve_safety
-from hedgerow._launch import run
+from hedgerow._launch import environment, replace_process
 from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.files import load
 from hedgerow._policy.patterns import Match
 from hedgerow._policy.settings import Policy
+
+_DISABLED = "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS"
+# Under opentelemetry-instrument, each of these would add a second CLIENT span.
+_STOCK_CLIENTS = "requests,httpx,httpx2,aiohttp-client,grpc_client,grpc_aio_client"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,11 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hedgerow")
     commands = parser.add_subparsers(dest="subcommand", required=True)
     # Each adds its parser, whose default for `handle` takes the options and gives the exit status.
-    for add_command in (
-        _add_check,
-        run.add_command,
-    ):
-        add_command(commands)
+    _add_check(commands)
+    _add_run(commands)
     commands.add_parser("audit", help="find missing timeouts, multiplied retries and duplicated writes")
     options = parser.parse_args(argv)
     return int(options.handle(options))
@@ -47,6 +49,30 @@ def _load(name: str) -> dict[str, Policy] | None:
     except OSError as error:
         print(f"hedgerow: {name}: {error.strerror}", file=sys.stderr)
     return None
+
+
+def _add_run(commands: Any) -> None:
+    run = commands.add_parser(
+        "run",
+        help="run a command, with hedgerow.instrument() in force in each of its Python processes",
+        epilog="Exits as the command does, or with 2 if the policy cannot be loaded.",
+    )
+    run.add_argument("--policy", metavar="FILE", help="a file to load and watch (default: $HEDGEROW_POLICY)")
+    run.add_argument("command", nargs="+", metavar="COMMAND", help="with its arguments, after --")
+    run.set_defaults(handle=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    variables = {_DISABLED: ",".join(filter(None, (os.environ.get(_DISABLED), _STOCK_CLIENTS)))}
+    if options.policy is not None or os.environ.get("HEDGEROW_POLICY"):
+        if _load(path := options.policy or os.environ.get("HEDGEROW_POLICY", "")) is None:
+            return 2
+        variables["HEDGEROW_POLICY"] = os.path.abspath(path)  # a child may run in another folder
+    try:
+        replace_process(options.command, environment("hedgerow:instrument", **variables))
+    except OSError as error:
+        print(f"hedgerow: {options.command[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
 
 
 def _check(options: argparse.Namespace) -> int:

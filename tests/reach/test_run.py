@@ -117,7 +117,7 @@ def test_a_python_child_in_another_folder_is_reached_and_so_is_another_sitecusto
 
 
 def test_the_exit_status_and_signals_pass_through():
-    assert run(*RUN, "sh", "-c", "exit 7").returncode == 7
+    assert run(*RUN, "--", "sh", "-c", 'test "$1" = -- && exit 7', "name", "--").returncode == 7
     assert run(*RUN, "--", "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
     with subprocess.Popen([*RUN, "--", "sh", "-c", "echo; exec sleep 60"], stdout=subprocess.PIPE) as command:
         command.stdout.readline()
@@ -131,7 +131,7 @@ def test_the_exit_status_and_signals_pass_through():
         (None, "echo", 2, "policy.toml: No such file"),
         ('["*"]\ntimout = 1', "echo", 2, "did you mean 'timeout'"),
         ('["*"]\ntimeout = 1', "no-such-command", 127, "no-such-command: No such file"),
-        ('["*"]\ntimeout = 1', "", 2, "give the command"),
+        ('["*"]\ntimeout = 1', "", 2, "required: COMMAND"),
     ],
 )
 def test_a_mistake_stops_it_before_the_command_starts(policy, content, command, status, message):
