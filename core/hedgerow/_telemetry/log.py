@@ -144,12 +144,9 @@ def rate_limited_write(call: Subject) -> None:
 
 
 def held_back_baggage(call: Subject) -> None:
-    _warn_once(
-        call,
-        f"baggage is not sent to {call.target}, which is not known to be an inside host. "
-        "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning.",
-        f"baggage {call.target}",
-    )
+    fix = "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning."
+    message = f"baggage is not sent to {call.target}, which is not known to be an inside host. {fix}"
+    _warn_once(call, message, f"baggage {call.target}")
 
 
 def policy_mistake(call: Subject, message: str) -> None:
