@@ -113,9 +113,9 @@ class _GunicornWorker(gunicorn.workers.gthread.ThreadWorker):
 
 
 @contextlib.asynccontextmanager
-async def gunicorn_serving(app):
+async def gunicorn_serving(app, threads=4):
     config = gunicorn.config.Config()
-    config.set("threads", 4)
+    config.set("threads", threads)
     config.set("keepalive", 0)
     listener, site = socket.create_server(("127.0.0.1", 0)), types.SimpleNamespace(wsgi=lambda: app)
     worker = _GunicornWorker(0, os.getppid(), [listener], site, 30, config, _GunicornLog(config))

@@ -32,7 +32,9 @@ async def test_the_pattern_safety_and_limit_and_where_each_came_from(adapter, co
     assert read["pattern"].startswith("none matches") and write["pattern"] == f'"{pattern}"'
     assert read["safety"] == "read, from the " + (".proto" if adapter in adapters.GRPC else "HTTP method")
     assert write["safety"] == f'keyed, from the pattern "{pattern}"'
-    assert write["time limit"] == "2s, from the policy's timeout" and write["hedge"].startswith("off, since")
+    assert write["time limit"] == "2s, hard, from the policy's timeout" and write["hedge"].startswith(
+        "off, since"
+    )
     with hedgerow.deadline(1), hedgerow.override(safety="write"):
         inside = rows(client, call_of(adapter, witness, "write"))
     assert inside["time limit"].endswith("a deadline() block") and inside["safety"].endswith("override block")
