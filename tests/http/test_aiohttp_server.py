@@ -18,11 +18,11 @@ pytestmark = pytest.mark.usefixtures("no_stray_logs")
 
 
 @contextlib.asynccontextmanager
-async def client_of(handler, mounts=(), **options):
-    app = web.Application(middlewares=[aiohttp_middleware(**options)])
+async def client_of(handler, mounts=(), inner=(), **options):
+    app = web.Application(middlewares=[aiohttp_middleware(**options), *inner])
     app.router.add_route("*", "/", handler)
-    for prefix, inner in mounts:
-        app.add_subapp(prefix, inner)
+    for prefix, mounted in mounts:
+        app.add_subapp(prefix, mounted)
     async with aiohttp_serving(app) as origin, httpx.AsyncClient(base_url=origin, verify=False) as client:
         yield client
 
@@ -31,7 +31,33 @@ async def left(request):
     return web.Response(text=str(round(hedgerow.remaining())))
 
 
-async def test_a_stream_outlives_the_deadline(spans):
+@web.middleware
+async def cloning(request, handler):
+    return await handler(request.clone(scheme="https"))
+
+
+async def test_a_span_ends_with_the_response_that_aiohttp_goes_on_to_send(spans):
+    async def chunks():
+        yield b"x"
+        await asyncio.sleep(0.2)
+        yield str(len(spans.ended)).encode()
+
+    async def handler(request):
+        return (
+            web.FileResponse(f"{__file__}.missing")
+            if "file" in request.query
+            else web.Response(body=chunks())
+        )
+
+    async with client_of(handler, tracer_provider=spans.provider) as client:
+        assert (await client.get("/")).text == "x0"
+        assert (await client.get("/?file")).status_code == 404
+        await eventually(lambda: len(spans.ended) == 2)
+    assert [span.attributes["http.response.status_code"] for span in spans.ended] == [200, 404]
+
+
+@pytest.mark.parametrize("inner", [[], [cloning]], ids=["plain", "cloned"])
+async def test_a_stream_outlives_the_deadline(spans, inner):
     async def events(request):
         response = web.StreamResponse(headers={"x-request-unprocessed": "true"})
         await response.prepare(request)
@@ -39,7 +65,7 @@ async def test_a_stream_outlives_the_deadline(spans):
         await response.write(str(hedgerow.remaining()).encode())
         return response
 
-    async with client_of(events, timeout=0.2, tracer_provider=spans.provider) as client:
+    async with client_of(events, inner=inner, timeout=0.2, tracer_provider=spans.provider) as client:
         response = await client.get("/")
         await eventually(lambda: spans.ended)
     assert response.text == "None" and "x-request-unprocessed" not in response.headers

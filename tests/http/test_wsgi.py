@@ -15,7 +15,9 @@ import pytest
 from aiohttp import web
 from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.urls import path
+from opentelemetry import trace
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.test import Client
 
 import hedgerow
 from hedgerow_http import HedgerowMiddleware, IdempotencyMiddleware, WSGIMiddleware
@@ -118,6 +120,45 @@ async def test_a_generator_keeps_to_the_protocol_and_is_closed_once(spans):
     (failed,) = await get(wrapped, "/late", headers={"x-request-timeout-ms": "200"})
     await eventually(lambda: len(spans.ended) == 2)
     assert (fine.text, failed.status_code, closed) == ("5", 504, [True, True])
+
+
+def test_a_body_behind_envoy_can_be_read_in_every_way():
+    def app(environ, start_response):
+        body = environ["wsgi.input"]
+        parts = [next(body), body.readline(), *body.readlines(), left().encode()]
+        start_response("200 OK", [])
+        return parts
+
+    headers = {"x-envoy-expected-rq-timeout-ms": "5000"}
+    assert Client(WSGIMiddleware(app)).post(data=b"a\nb\nc\n", headers=headers).text == "a\nb\nc\n5"
+
+
+def test_our_answer_to_head_has_no_body():
+    environ = flask.Request.from_values(method="HEAD", headers={"x-request-timeout-ms": "0"}).environ
+    statuses = []
+    chunks = site()(environ, lambda status, headers: statuses.append(status))
+    assert (b"".join(chunks), statuses) == (b"", ["504 Gateway Timeout"])
+
+
+def test_a_file_wrapper_that_is_a_function_gets_its_file_back():
+    file = io.BytesIO(b"x" * 9)
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        return environ["wsgi.file_wrapper"](file)
+
+    environ = flask.Request.from_values().environ | {"wsgi.file_wrapper": lambda file: file}  # as uWSGI's
+    assert WSGIMiddleware(app)(environ, lambda *response: None) is file
+
+
+def test_a_test_client_that_never_closes_its_response_leaves_nothing_behind(spans):
+    app = flask.Flask(__name__)
+    app.route("/")(late)
+    app.wsgi_app = WSGIMiddleware(app.wsgi_app, timeout=5, tracer_provider=spans.provider)
+    response = app.test_client().get("/")
+    assert (response.status_code, hedgerow.remaining()) == (504, None)
+    assert not trace.get_current_span().is_recording()
+    assert response.text and len(spans.ended) == 1
 
 
 async def test_a_mounted_application_may_have_the_middleware_too(spans):

@@ -1,4 +1,4 @@
-"""The time that a handler's calls get, and when it is answered for or cancelled, on a clock that the test moves."""
+"""The time that a handler's calls get, and when it is cancelled, on a clock that the test moves."""
 
 import contextlib
 import math
@@ -145,8 +145,14 @@ def test_an_error_from_the_servers_own_timeout_is_the_applications(start):
 
 @pytest.mark.parametrize(
     ("safety", "headers", "now", "refused"),
-    [("write", HARD, 5.001, True), ("write", HARD, 4.99, False), ("read", SOFT, 6, False)]
-    + [("read", {}, 8, True), ("write", {}, 16.9, False), ("write", {}, 17.1, True)],
+    [
+        ("write", HARD, 5.001, True),
+        ("write", HARD, 4.99, False),
+        ("read", SOFT, 6, False),
+        ("read", {}, 8, True),
+        ("write", {}, 16.9, False),
+        ("write", {}, 17.1, True),
+    ],
 )
 def test_which_request_is_refused_after_its_wait_in_a_queue(monkeypatch, safety, headers, now, refused):
     handler = Handler(monkeypatch, safety, headers, timeout=7.02)

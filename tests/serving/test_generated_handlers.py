@@ -1,8 +1,8 @@
 """Generated handlers in chains of mixed protocols, each run with and without Hedgerow.
 
 A plan is a list of steps, which travels in the request's body. Every effect has a name of its own, and is
-seen by a server without Hedgerow, by PostgreSQL, or in a list that stands for a store that Hedgerow cannot see.
-Set HEDGEROW_SEEDS to run more seeds.
+seen by a server without Hedgerow, by PostgreSQL, or in a list that stands for a store that Hedgerow cannot
+see. Set HEDGEROW_SEEDS to run more seeds.
 """
 
 import asyncio
@@ -79,7 +79,7 @@ def effects_of(plan):
 
 
 class System:
-    """A server of every kind, and the clients that their handlers use. With no `options`, none has Hedgerow."""
+    """A server of every kind, and their handlers' clients. With no `options`, none has Hedgerow."""
 
     def __init__(self, database, options):
         self.options, self.database = options, database

@@ -4,7 +4,7 @@ from hedgerow._base import clock, wire
 from hedgerow._base.clock import LONGEST, NEVER
 from hedgerow._calling.history import AttemptState
 from hedgerow._calling.route import Route
-from hedgerow._calling.sender import Description
+from hedgerow._calling.sender import DEFAULT_TIMEOUT, Description
 from hedgerow._runtime.hop import Limit, Source
 from hedgerow._runtime.scope import Scope
 from hedgerow._telemetry.log import LIMITS
@@ -93,11 +93,8 @@ class Limits:
 
     def held_too_long(self, now: float) -> bool:
         """Whether nothing but the default limited the call, and it outlasted a soft deadline or 30 s."""
-        if (
-            self.source != "default"
-            or self._description.library_timeout
-            or not self._route.has_default_timeout
-        ):
+        given = self._description.library_timeout or NEVER
+        if self.source != "default" or given < DEFAULT_TIMEOUT or not self._route.has_default_timeout:
             return False
         return self._started < self.current.soft < now or now - self._started > _LONGEST_WAIT
 
