@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from hedgerow._base import clock
+from hedgerow._base import clock, repairs
 from hedgerow._base.clock import NEVER, kept_back
 from hedgerow._base.errors import ConfigError, DeadlineExceeded, blend, needs_extra
 from hedgerow._runtime.hop import Limit, Source
@@ -76,6 +76,8 @@ def intercept_engine(engine: _AnyEngine) -> _AnyEngine:
         )
     if dialect in _intercepted:
         raise ConfigError("this engine is already intercepted by Hedgerow")
+    if dialect.driver == "asyncpg":
+        repairs.works("sqlalchemy errors")
     _intercepted.add(dialect)
     for hook in ("do_execute", "do_execute_no_params", "do_executemany"):
         event.listen(dialect, hook, functools.partial(_on_execute, hook))
@@ -128,7 +130,9 @@ class _Session:
             try:
                 adapted.run_async(lambda driver: driver.execute(sql))
             except Exception as error:
-                adapted._handle_exception(error)  # raises it as the DBAPI error that SQLAlchemy expects
+                if repairs.works("sqlalchemy errors"):
+                    adapted._handle_exception(error)  # raises it as the DBAPI error that SQLAlchemy expects
+                raise
         elif self._dialect.is_async:
             adapted.run_async(lambda driver: driver.execute(sql, prepare=False))
         elif self._dialect.driver == "psycopg":

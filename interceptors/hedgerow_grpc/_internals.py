@@ -58,7 +58,7 @@ def is_plain(channel: AnyChannel) -> bool:
 
 
 class Core:
-    """The C channel under a channel. One that grpcio did not make has none, and is always ready."""
+    """The C channel under a channel. A channel that grpcio did not make has none, and counts as ready."""
 
     def __init__(self, channel: object) -> None:
         wrappers = {type(each).__module__: each for each in _wrappers(channel)}
@@ -77,7 +77,7 @@ class Core:
             return State.SHUTDOWN
 
     def address(self) -> str | None:
-        """No channel tells its target. Asking a closed one crashes the process."""
+        """No public method gives a channel's target. Asking a closed channel for it crashes the process."""
         if self._core is None or self.state() is State.SHUTDOWN:
             return None
         target: bytes = self._core.target() if self._aio is None else self._core.target

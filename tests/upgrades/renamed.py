@@ -14,6 +14,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -25,6 +26,8 @@ WARM += " anyio._backends._asyncio starlette.middleware.base protos.witness_pb2"
 LOCAL = "request connection pool _channel _interceptor _lock _value _stream _tasks _network_stream"
 # These are no attributes.
 WORDS = "_registered_method _task_states _chain_future task_group call_next"
+# Another library uses these too, and would have to follow.
+ALSO_IN = {"_original_response": "requests", "_fut_waiter": "anyio"}
 # The packages that hold on to another, and so are loaded afresh with it.
 USERS = {
     "asyncio": "anyio starlette httpcore hedgerow hedgerow_http",
@@ -46,7 +49,7 @@ def renamed_source(source, name):
     private = rf'|(?<="){name}(?=")|(?<=^    ){name}(?=:| =)' if name[0] == "_" else ""
     method = "" if name in LOCAL.split() else rf"|(?<=def ){name}\b"
     return re.sub(
-        rf"(?<=\w\.){name}\b(?! import|\.Channel){method}{private}", f"{name}_new", source, flags=re.M
+        rf"(?<=[\w)]\.){name}\b(?! import|\.Channel){method}{private}", f"{name}_new", source, flags=re.M
     )
 
 
@@ -54,8 +57,8 @@ def rename(module, name):
     library, name = module.partition(".")[0], name.partition(".")[2] if name[0].isupper() else name
     is_local = name in LOCAL.split() or name[0] == "'"
     scope = re.escape(module).replace(r"\{io\}", "a?sync") if is_local else rf"{library}(\..*)?"
-    if library == "urllib3" and not is_local:
-        scope += "|requests\\..*"
+    if name in ALSO_IN:
+        scope += rf"|{ALSO_IN[name]}\..*"
 
     def get_code(loader, fullname):
         source = Path(loader.path).read_text() if re.fullmatch(scope, fullname) else ""
@@ -155,9 +158,65 @@ def quick_retry():
     return hedgerow.Retry(initial_backoff=0.001)
 
 
+async def timed_out_handler(case):
+    """It gets its 504 on time. That it is not cancelled shows that the repair is off."""
+    import asyncio
+
+    import httpx
+    import starlette.middleware.base
+
+    import hedgerow_http
+
+    answered, ran = asyncio.Event(), []
+
+    async def handler(scope, receive, send):
+        await answered.wait()
+        await asyncio.sleep(0.05)
+        ran.append(scope["path"])
+        await starlette.responses.Response()(scope, receive, send)
+
+    async def server(scope, receive, send):
+        async def sends(message):
+            answered.set()
+            await send(message)
+
+        await app(scope, receive, sends)
+
+    inner = starlette.middleware.base.BaseHTTPMiddleware(handler, lambda request, call: call(request))
+    app = hedgerow_http.HedgerowMiddleware(inner, timeout=0.02)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(server)) as caller:
+        assert ((await caller.get("http://shop/slow")).status_code, ran) == (504, ["/slow"])
+    return await http_calls(case, "requests", "Session")
+
+
+async def keyed_server(case):
+    import grpc
+
+    import hedgerow_grpc
+
+    with tempfile.TemporaryDirectory() as folder:
+        keys = hedgerow_grpc.aio.IdempotencyInterceptor(store=f"sqlite:///{folder}/keys.db", caller=str)
+        server = grpc.aio.server(interceptors=[keys])
+        await server.start()
+        await server.stop(0)
+    return await grpc_calls(case, is_async=True, as_interceptor=False)
+
+
+async def intercepted_engine(case):
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    from hedgerow.sqlalchemy import intercept_engine
+
+    intercept_engine(create_async_engine("postgresql+asyncpg://"))
+    return await http_calls(case, "requests", "Session")
+
+
 def clients(case):
     """The calls to make for a repair, one coroutine for each kind of client."""
     repair, library = case["repair"], case["repair"].split()[0].replace("httpcore", "httpx")
+    others = {"cancellation": timed_out_handler, "stop": keyed_server, "errors": intercepted_engine}
+    if calls := others.get(repair.split()[-1]):
+        return [calls(case)]
     if library.startswith("grpc"):
         return [grpc_calls(case, "aio" in library, as_interceptor) for as_interceptor in (False, True)]
     if library == "aiohttp":
@@ -173,7 +232,10 @@ def run(case):
     os.environ["HEDGEROW_STRICT"] = "1" if case["strict"] else ""
     warnings = []
     logging.getLogger("hedgerow").addFilter(lambda record: warnings.append(record.getMessage()))
-    if name is not None:
+    if module == "grpc.aio._server":  # the module moves
+        importlib.import_module("grpc")
+        sys.modules[module] = None
+    elif name is not None:
         rename(module, name)
         if module.endswith("cygrpc"):
             rename_in_extension(*name.split("."))

@@ -59,6 +59,7 @@ def test_without_any_one_name_a_read_is_retried_and_a_write_runs_once(repair, wi
         assert result["error"] is None, f"without {name}: {result['error']}"
         assert arrived == expected * len(result["explained"]), name
         warnings = [each for each in result["warnings"] if "repair" in each]
+        name = "stop" if repair.endswith("stop") else name  # its whole module is taken away
         assert len(warnings) == 1 and f"'{repair}'" in warnings[0] and name.split(".")[-1] in warnings[0], (
             name,
             warnings,

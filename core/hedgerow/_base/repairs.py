@@ -17,9 +17,11 @@ from hedgerow._base.errors import ConfigError
 # What a client must have. A session that exists can be given a middleware in no public way.
 MINIMUM = {"httpx": "send", "httpx2": "send", "aiohttp": "_request _middlewares"}
 
+_NOT_CANCELLED = "an HTTP handler that has timed out runs on to its end"
+
 # Each repair has what a user loses without it, and then lines of a module and its names. `Class.name` is
-# looked up on the class. An instance's attribute, or a 'text', is looked for in the module's compiled
-# functions. `{io}` is both "sync" and "async". `{2}` makes a second repair, for httpx2.
+# looked up on the class. A `name` or a 'text' is looked for in the module's compiled functions, and
+# `Class().name` in that class's. `{io}` is both "sync" and "async". `{2}` makes a second repair, for httpx2.
 _TABLE = {
     "httpx{2} mounts": (
         "a request to a replica uses the mount or proxy of its own URL",
@@ -27,7 +29,7 @@ _TABLE = {
     ),
     "httpx{2} uploads": (
         "a file is sent only once",
-        "httpx{2}._content _stream",
+        "httpx{2}._content IteratorByteStream()._stream",
         "httpx{2}._multipart fields file",
     ),
     "httpcore{2} pool": (
@@ -45,12 +47,12 @@ _TABLE = {
         "httpcore{2}._{io}.http2 _read_exception _write_exception _connection_error _write_outgoing_data",
         "httpcore{2}._{io}.http2 _network_stream 'send_connection_init' 'send_request_headers'",
         "httpcore{2}._{io}.http2 'response_closed'",
-        "httpcore{2}._synchronization _lock",
+        "httpcore{2}._synchronization Lock()._lock",
     ),
     "httpcore{2} locks": (
         "with anyio before 4.14, a cancellation can stall an HTTP/2 connection",
         "httpcore{2}._synchronization _anyio_lock _anyio_semaphore",
-        "anyio._backends._asyncio _owner_task _value",
+        "anyio._backends._asyncio Lock()._owner_task Semaphore()._value",
     ),
     "urllib3 pool": (
         "a response that trickles, or a wait for a connection, can outlast its deadline",
@@ -82,7 +84,7 @@ _TABLE = {
     ),
     "grpc channel": (
         "a channel has no address, always counts as connected, and may hide a second layer of Hedgerow",
-        "grpc._channel _channel",
+        "grpc._channel Channel()._channel",
         "grpc._interceptor _channel _interceptor",
         "grpc._cython.cygrpc Channel.check_connectivity_state Channel.target",
         "grpc._cython.cygrpc Channel.get_registered_call_handle",
@@ -93,13 +95,29 @@ _TABLE = {
     ),
     "grpc.aio channel": (
         "a channel has no address, and may hide a second layer of Hedgerow",
-        "grpc.aio._channel _channel _unary_unary_interceptors _unary_stream_interceptors",
+        "grpc.aio._channel Channel()._channel _unary_unary_interceptors _unary_stream_interceptors",
         "grpc.aio._channel _stream_unary_interceptors _stream_stream_interceptors",
         "grpc._cython.cygrpc AioChannel.target",
     ),
     "grpc.aio request streams": (
         "client_interceptors leaves calls with a request stream alone",
         "grpc.aio._interceptor _proxy_writes_as_request_iterator _write_to_iterator_queue _done_writing_flag",
+    ),
+    "grpc.aio graceful stop": (
+        "a server's stop does not wait for keyed handlers whose callers have left",
+        "grpc.aio._server Server.stop Server.wait_for_termination",
+    ),
+    "asyncio cancellation": (
+        _NOT_CANCELLED,
+        "asyncio.tasks _fut_waiter _children",
+        "asyncio.futures _callbacks _chain_future",
+        "asyncio.taskgroups _tasks",
+    ),
+    "anyio cancellation": (_NOT_CANCELLED, "anyio._backends._asyncio _task_states TaskGroup()._tasks"),
+    "starlette cancellation": (_NOT_CANCELLED, "starlette.middleware.base call_next task_group"),
+    "sqlalchemy errors": (
+        "a failure to set a statement's timeout raises asyncpg's own error",
+        "sqlalchemy.dialects.postgresql.asyncpg _handle_exception",
     ),
 }
 REPAIRS = {
@@ -137,7 +155,7 @@ def works(repair: str) -> bool:
 
 def _has(module: str, name: str) -> bool:
     try:
-        if name[0].isupper():
+        if name[0].isupper() and "()" not in name:
             owner, attribute = name.split(".")
             return hasattr(getattr(importlib.import_module(module), owner), attribute)
         return name in _names_in(module)
@@ -154,5 +172,6 @@ def _names_in(module: str) -> set[str]:
     while parts:
         if isinstance(code := parts.pop(), CodeType):
             parts += code.co_consts
-            names.update(code.co_names, code.co_freevars, map(repr, code.co_consts))
+            names.update([code.co_name], code.co_names, code.co_freevars, map(repr, code.co_consts))
+            names.update(f"{code.co_qualname.partition('.')[0]}().{name}" for name in code.co_names)
     return names

@@ -85,7 +85,7 @@ class _Sender(HttpSender, AsyncSender):
         total = None
         if limits.total and limits is not DEFAULT_TIMEOUT:
             total = limits.total - (now() - self.exchange.started) - _LEAD
-        call = self.new_call(self._body, limits.sock_read or limits.total, total=total)
+        call = self.new_call(self._body, limits.sock_read or total, total=total)
         self._may_repeat = call.may_repeat and self._body != "once"
         self._is_write = call.route.safety == "write"
         return call

@@ -9,6 +9,7 @@ from opentelemetry.trace import TracerProvider
 from hedgerow import Shedding
 from hedgerow.adapter import Safety, Server, needs_extra
 from hedgerow_http._serving import HEALTH_PATHS, HealthPaths
+from hedgerow_http._stopping import can_cancel
 
 if TYPE_CHECKING:
     from aiohttp.typedefs import Handler, Middleware
@@ -48,6 +49,7 @@ def aiohttp_middleware(
 
         from hedgerow_http._aiohttp_server import exchange
 
+    can_cancel()
     health = HealthPaths(health_paths)
     server = Server(
         "http",

@@ -11,6 +11,7 @@ from hedgerow.adapter import Safety, Server
 from hedgerow_http._asgi.messages import App, Receive, Scope, Send
 from hedgerow_http._asgi.responder import Responder
 from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, check_app, hear_framework_errors, inner_timeout
+from hedgerow_http._stopping import can_cancel
 
 RESPONDER = "hedgerow.responder"
 
@@ -65,6 +66,7 @@ class HedgerowMiddleware:
         )
         check_app("HedgerowMiddleware", "ASGI", app, if_other="; give a WSGI application to WSGIMiddleware")
         hear_framework_errors()
+        can_cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

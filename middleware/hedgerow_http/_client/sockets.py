@@ -1,4 +1,4 @@
-"""Holds blocking sockets to a deadline that may move. Their own limits are for each read and each address."""
+"""A deadline for a blocking socket, whose own timeout applies afresh to each read and each address."""
 
 import concurrent.futures
 import contextlib
@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar
 from hedgerow.adapter import Timer, call_later, in_thread
 from hedgerow_http._client.progress import shrunk
 
-# A name lookup that hangs keeps its thread. Past this many, a caller connects on its own.
+# A name lookup that hangs keeps its thread. Past this many, a caller connects on its own thread.
 _connecting_threads = threading.Semaphore(256)
 
 
@@ -39,7 +39,7 @@ class SocketDeadline:
             self._timer = call_later(seconds, self._check)
 
     def hold(self, held: object) -> None:
-        """Give None before the socket returns to its pool. One that is dropped still closes by itself."""
+        """Pass None before the socket returns to its pool. It is held weakly, so it closes when dropped."""
         held = getattr(held, "socket", held)  # TLS inside a proxy's TLS
         with self._lock:
             self._socket = weakref.ref(held) if isinstance(held, socket.socket) else None

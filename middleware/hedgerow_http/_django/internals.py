@@ -21,8 +21,7 @@ def called_by_django() -> bool:
 def djangos_route(frames: Iterable[FrameType]) -> str | None:
     """Read from the frame of Django's handler. To resolve the path again would rerun users' converters."""
     for frame in frames if "django" in sys.modules else ():
-        if frame.f_globals.get("__name__") in _HANDLERS and (
-            match := getattr(frame.f_locals.get("request"), "resolver_match", None)
-        ):
-            return f"/{match.route.removeprefix('^')}"
+        for value in frame.f_locals.values() if frame.f_globals.get("__name__") in _HANDLERS else ():
+            if match := getattr(value, "resolver_match", None):
+                return f"/{match.route.removeprefix('^')}"
     return None

@@ -1,4 +1,4 @@
-"""Ends the calls that are waiting for a retry when their httpx client is closed, and not a copy of it."""
+"""Ends the calls that wait for a retry when their httpx client is closed. Closing a copy ends none."""
 
 import functools
 from typing import Any

@@ -76,10 +76,11 @@ class _Sender(HttpSender):
         self._rewind = rewinder(files) if files else None
         self._limits: dict[str, float | None] = self._request.extensions.get("timeout") or {}
         body: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
-        if internals.default_limit(self._library) is self._limits.get("read"):
+        if (given := self._limits.get("read")) is internals.default_limit(self._library):
+            given = None
             self._replace_default_limits(self.exchange.policy_for(self.endpoint))
         # httpx has limits of its own unless its user has said None, so Hedgerow's default never applies.
-        return self.new_call(body, self._limits.get("read"))
+        return self.new_call(body, given)
 
     def _replace_default_limits(self, policy: Policy) -> None:
         """The limit on connecting stays, since it is what moves a call on from a dead address."""

@@ -51,11 +51,11 @@ class ReadAhead(io.BufferedIOBase):
         super().close()
 
     def __del__(self) -> None:
-        """A file's finalizer would close it, and so take the pool's lock."""
+        """Does nothing. The inherited one closes, and taking the pool's lock in a finalizer can deadlock."""
 
 
 class WatchedBody(StreamedBody):
-    """Nothing here holds the response, so one that is dropped closes its socket as it always did."""
+    """It holds no reference to the response, so a response that is dropped still closes its socket."""
 
     def __init__(self, sender: HttpSender, progress: Urllib3Progress, raw: urllib3.HTTPResponse) -> None:
         self._sender, self._deadline = sender, progress.deadline
@@ -126,4 +126,4 @@ class _WatchedResponse(urllib3.HTTPResponse):
         self.hedgerow_body.end(super().close)
 
     def __del__(self) -> None:
-        super().close()  # as a file's finalizer does, but not through ours, which takes locks
+        super().close()  # our own `close` takes locks, which a finalizer must not

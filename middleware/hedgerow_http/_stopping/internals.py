@@ -1,7 +1,6 @@
 """The private parts of asyncio, anyio and Starlette that cancelling a handler safely depends on.
 
-None of them has a public way to ask what a task is waiting for. Where a part has moved, these functions find
-nothing, and the request's own task is cancelled.
+None of them has a public way to ask what a task is waiting for. Where a part has moved, nothing is cancelled.
 """
 
 import asyncio
@@ -22,7 +21,7 @@ def handlers_task(task: asyncio.Task[object]) -> asyncio.Task[object]:
     """The task in which the route runs, which is a new one inside each `@app.middleware("http")`.
 
     Cancelling an outer one goes through an anyio task group. That cancels the route again at every `await`,
-    so its clean-up never runs: a query is left running on a connection that the pool has written off.
+    so its clean-up never runs: a query is left running on a connection that the pool has discarded.
     """
     for frame in suspended_frames(task):
         if frame.f_code.co_name == "call_next" and frame.f_globals["__name__"] == "starlette.middleware.base":

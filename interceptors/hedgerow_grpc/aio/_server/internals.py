@@ -13,13 +13,13 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from grpc.aio._server import Server
+from hedgerow.adapter import repairs
 
 # Threads end handlers too, and a second `stop` may shorten the grace, so the wait polls.
 _POLL_SECONDS = 0.02
 
 _handlers: dict[object, asyncio.AbstractEventLoop] = {}
-_grace_ends: weakref.WeakKeyDictionary[Server, float] = weakref.WeakKeyDictionary()
+_grace_ends: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def delaying_stop(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         del _handlers[handler]
 
 
-async def _wait_for_handlers(server: Server, give_up: float) -> bool:
+async def _wait_for_handlers(server: object, give_up: float) -> bool:
     """True if `give_up` came first."""
     loop = asyncio.get_running_loop()
     running = [handler for handler, its_loop in _handlers.copy().items() if its_loop is loop]
@@ -45,6 +45,10 @@ async def _wait_for_handlers(server: Server, give_up: float) -> bool:
 
 @functools.cache
 def patch_stop() -> None:
+    if not repairs.works("grpc.aio graceful stop"):
+        return
+    from grpc.aio._server import Server
+
     plain_stop, plain_wait = Server.stop, Server.wait_for_termination
 
     @functools.wraps(plain_stop)
