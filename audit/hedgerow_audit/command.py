@@ -2,7 +2,6 @@
 
 import argparse
 import linecache
-import math
 import os
 import re
 import sys
@@ -21,8 +20,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="hedgerow audit",
         usage="%(prog)s [options] PATH...\n       %(prog)s [options] -- COMMAND...",
-        description="Find missing timeouts, multiplied retries and duplicated writes, by reading source "
-        "or by watching the calls of a command.",
+        description="Find missing timeouts and faulty retries, by reading source or by watching a command.",
         epilog="Exits with 1 for findings; otherwise with 2 if something could not be audited, or else 0.",
     )
     parser.add_argument("paths", nargs="*", metavar="PATH", help="a file or folder to read")
@@ -33,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
     options, command = parser.parse_intermixed_args(argv[:split]), argv[split + 1 :]
     if bool(options.paths) == bool(command):
         parser.error("give either paths to read, or `--` and a command to run")
-    if options.deadline is not None and not (command and 0 < options.deadline < math.inf):
+    if options.deadline is not None and not (command and options.deadline > 0):
         parser.error("--deadline takes a number of seconds above 0, and needs a command to run")
     try:
         settings = _load_settings(Path.cwd())

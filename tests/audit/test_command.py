@@ -14,12 +14,12 @@ def test_text_names_the_place_the_harm_and_both_fixes_and_quotes_no_source(audit
     first, fix, ours, _, total = output.splitlines()
     assert first.startswith("job.py:2: no-timeout ") and "hangs" in first
     assert "timeout=" in fix and "hedgerow run" in ours
-    assert (status, total) == (1, "Read 1 of 1 files. Found 1 fault.")
+    assert (status, total) == (1, "Files: 1; not read: 0. Found 1 fault.")
     assert "secret" not in output
 
 
 def test_clean_source_passes(audit):
-    assert audit({"job.py": "print(1)"}) == (0, "Read 1 of 1 files. All checks passed!\n")
+    assert audit({"job.py": "print(1)"}) == (0, "Files: 1; not read: 0. All checks passed!\n")
 
 
 def test_sarif_has_what_the_specification_requires(audit, tmp_path):
@@ -46,7 +46,7 @@ def test_unreadable_files_are_named_and_counted_and_the_rest_are_read(audit):
     }
     status, output = audit(bad | {"job.py": f"import broken\nbroken.get()\n{FAULT}"})
     assert all(f"error: {name} was not read" in output for name in bad)
-    assert status == 1 and "Read 1 of 6 files. Found 1 fault." in output
+    assert status == 1 and "Files: 6; not read: 5. Found 1 fault." in output
     assert audit({}, "broken.py")[0] == audit({}, "missing.py")[0] == 2
 
 
@@ -73,7 +73,13 @@ def test_link_loops_pipes_and_environments_are_passed_over(audit, tmp_path):
         ".tox/x.py": FAULT,
         "job.py": "import pipe\npipe.get()",
     }
-    assert audit(files) == (0, "Read 1 of 1 files. All checks passed!\n")
+    assert audit(files) == (0, "Files: 1; not read: 0. All checks passed!\n")
+
+
+def test_a_file_that_takes_too_long_is_named(audit, monkeypatch):
+    monkeypatch.setattr("hedgerow_audit.reading.files._SECONDS_FOR_A_FILE", 0.05)
+    status, output = audit({"generated.py": "x = make()\nx.get()\n" * 10_000})
+    assert status == 2 and "generated.py was not read: it takes too long" in output
 
 
 def test_a_long_read_shows_progress_only_on_a_terminal(audit, monkeypatch):

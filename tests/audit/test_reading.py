@@ -32,13 +32,15 @@ TIMEOUTS = """
         httpx.get(url)
         aiohttp.ClientSession().get(url)
 
+    RequestsInstrumentor().instrument()
+
     def shadowed(r, url):
         r.get(url)
 
     def options(url, *args, **kwargs):
         r.get(url, **kwargs)
         r.get(url, **{"verify": False})  #! no-timeout
-        plain = dict(verify=False)
+        plain = {"verify": False}
         plain["stream"] = True
         r.get(url, **plain)  #! no-timeout
         later = {}
@@ -149,7 +151,7 @@ RETRIES = {
             return decorate
     """,
     "jobs.py": """
-        import time, backoff, stamina, openai, requests, boto3, celery
+        import time, backoff, stamina, openai, requests, celery
         from tenacity import retry, Retrying, stop_after_attempt, retry_if_exception_type
         from urllib3 import Retry
         from policy import patiently, by_hand
@@ -229,6 +231,13 @@ RETRIES = {
                     return work()
                 except Exception as error:
                     if attempt == 2 or not is_transient(error):
+                        raise
+            for attempt in range(3):
+                try:
+                    return work()
+                except Exception as error:
+                    limited = "429" in str(error)
+                    if not limited:
                         raise
             while True:
                 try:

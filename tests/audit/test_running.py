@@ -59,7 +59,7 @@ def test_the_careless_job_has_all_ten_faults_and_sends_the_same_requests(start, 
     assert {rule for _, _, rule in found(ran)} == RULES.keys() - {"retry-never-fires"}
     assert "retry-never-fires" in {rule for _, _, rule in found(read)}
     assert {path for path, _, _ in found(ran)} == {"examples/nightly/careless.py"}
-    assert "(5 x (3 x 600 s + 1.5 s of waits) + 1.6 s of waits) = 9009.1 s" in str(ran["calls"])
+    assert "(5 x (3 x 600 s timeout + 1.5 s of waits) + 1.6 s of waits) = 9009.1 s" in str(ran["calls"])
     assert ran["status"] == 1 and "secret" not in json.dumps(ran)
 
 
@@ -209,7 +209,7 @@ def test_each_retry_library_shows_the_attempts_that_the_server_counts(check, htt
     arrived = collections.Counter(arrival.method.split()[-1] for arrival in http.arrivals)
     assert {path: call(path)["attempts"] for path in expected} == expected
     assert {path: arrived[path] for path in expected} == expected
-    assert call("/nested")["arithmetic"] == "(3 x (4 x 10 s + 0 s of waits) + 4 s of waits) = 124 s"
+    assert call("/nested")["arithmetic"] == "(3 x (4 x 10 s timeout + 0 s of waits) + 4 s of waits) = 124 s"
     assert call("timeout=3")["arithmetic"] == "(20 s of retrying + 3 s) = 23 s"
 
 

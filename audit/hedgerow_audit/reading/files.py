@@ -2,16 +2,16 @@
 
 import gc
 import os
-import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 
-from hedgerow_audit.reading.project import UNREADABLE, Project, Scope
+from hedgerow_audit.reading.project import UNREADABLE, Project
 from hedgerow_audit.reading.retries import retry_faults
 from hedgerow_audit.reading.timeouts import missing_timeouts
 from hedgerow_audit.report import Finding, Report
 
-_SKIPPED = re.compile(r"\..*|site-packages|node_modules")
+_SECONDS_FOR_A_FILE = 10
 
 
 def read(paths: Sequence[str], excludes: Callable[[str], bool]) -> Report:
@@ -20,24 +20,18 @@ def read(paths: Sequence[str], excludes: Callable[[str], bool]) -> Report:
     files = sorted(file for file in found if not excludes(file))
     # Syntax trees are many small objects, and collecting at the usual rate would take longer than parsing.
     gc.set_threshold(100_000)
-    unread = 0
     for number, file in enumerate(files, 1):
         if number % 200 == 0 and sys.stderr.isatty():
             print(f"Reading file {number} of {len(files)}", file=sys.stderr, end="\r")
+        project.give_up_at = time.process_time() + _SECONDS_FOR_A_FILE
         try:
-            report.findings += _check(project.parse(os.path.abspath(file)), file)
+            module = project.parse(os.path.abspath(file))
+            for node, rule, library, detail in (*missing_timeouts(module), *retry_faults(module)):
+                report.findings += [Finding(file, node.lineno, rule, library, detail, node.end_lineno or 0)]
         except UNREADABLE as error:
-            unread += 1
             report.errors.append(f"{file} was not read: {error}")
-    report.summary = f"Read {len(files) - unread} of {len(files)} files."
+    report.summary = f"Files: {len(files)}; not read: {len(report.errors)}."
     return report
-
-
-def _check(module: Scope, path: str) -> Iterator[Finding]:
-    for call, library in missing_timeouts(module):
-        yield Finding(path, call.lineno, "no-timeout", library, "", call.end_lineno or 0)
-    for node, rule, library, detail in (fault for scope in module.subtree() for fault in retry_faults(scope)):
-        yield Finding(path, node.lineno, rule, library, detail, node.end_lineno or 0)
 
 
 def _python_files(path: str, report: Report) -> Iterator[str]:
@@ -48,6 +42,6 @@ def _python_files(path: str, report: Report) -> Iterator[str]:
     for folder, folders, names in os.walk(path, onerror=lambda error: report.errors.append(str(error))):
         if "pyvenv.cfg" in names or "conda-meta" in folders:  # an environment
             folders.clear()
-        folders[:] = [name for name in folders if not _SKIPPED.fullmatch(name)]
+        folders[:] = [name for name in folders if name[0] != "." and name != "site-packages"]
         files = (os.path.join(folder, name) for name in names if name.endswith(".py"))
         yield from filter(os.path.isfile, files)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import sys
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ _CLOSED = {ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Name, ast.Co
 UNREADABLE = (SyntaxError, ValueError, OSError, RecursionError, MemoryError)
 _LARGEST_FILE = 2_000_000
 _MOST_STEPS = 100  # for one question, which also ends circular definitions
-_LIBRARIES = {"requests", "urllib3", "grpc", "tenacity", "backoff", "stamina", "openai", "anthropic", "boto3"}
+_LIBRARIES = {"requests", "urllib3", "grpc", "tenacity", "backoff", "stamina", "openai", "anthropic"}
 _LIBRARIES |= {"hedgerow", "hedgerow_http", "hedgerow_grpc", *sys.stdlib_module_names}
 
 
@@ -40,8 +41,7 @@ def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield node
             if type(node) not in _CLOSED:
                 for field in node._fields:
-                    child = getattr(node, field)
-                    pending += child if type(child) is list else [child]
+                    pending += child if type(child := getattr(node, field)) is list else [child]
 
 
 class Block:
@@ -66,9 +66,8 @@ class Block:
                 module = alias.name if alias.asname else alias.name.partition(".")[0]
                 self.names[alias.asname or module].append(Import(module))
         for node in self.all(ast.ImportFrom):
-            for alias in node.names:
-                imported = Import(node.module or "", alias.name, node.level)
-                self.names[alias.asname or alias.name].append(imported)
+            for one in node.names:
+                self.names[one.asname or one.name].append(Import(node.module or "", one.name, node.level))
         values = {node.optional_vars: node.context_expr for node in self.all(ast.withitem)}
         for node in self.all(ast.Assign, ast.AnnAssign, ast.NamedExpr):
             # A bare annotation has a `value` of None, so `_agreed` passes over it.
@@ -122,6 +121,8 @@ class Scope:
         return [self, *(scope for node in self.block.definitions for scope in self.child(node).subtree())]
 
     def value(self, node: ast.AST | None) -> "Value":
+        if time.process_time() > self.project.give_up_at:
+            raise ValueError("it takes too long; if it is generated, exclude it")
         self.project.steps = 0
         return self._evaluate(node)
 
@@ -206,7 +207,7 @@ class Project:
     """Files are parsed when an import leads to them, so one file can be audited alone."""
 
     def __init__(self) -> None:
-        self.steps = 0
+        self.steps, self.give_up_at = 0, 0.0
         self.parse = functools.lru_cache(256)(self._parse)
         self._locate = functools.lru_cache(100_000)(_locate)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from hedgerow_audit.reading.project import External, Function, Scope, Value, argument, last_name, walk
-from hedgerow_audit.reading.timeouts import adapters
+from hedgerow_audit.reading.timeouts import Fault, adapters
 from hedgerow_audit.report import Layer, multiplication
 
 _RETRYING = re.compile(r"(tenacity|backoff|stamina)\.(retry|retry_context|on_\w+|(Async)?Retrying)(\(\))*")
@@ -55,8 +55,6 @@ def _library_layer(made: Value) -> Layer | None:
 def _client_layer(scope: Scope, method: External) -> Layer | None:
     if sdk := _SDK_CALL.fullmatch(method.name):
         return Layer(sdk[1], _number(method.argument("max_retries", default=2), plus=1))
-    if re.fullmatch(r"boto3\.(.*\.)?client\(\)\.\w+", method.name) and not argument(method.call, "config"):
-        return Layer("botocore", 5)
     for adapter in adapters(scope, method) if method.name.startswith("requests.") else ():
         if isinstance(adapter, External) and (retry := adapter.argument("max_retries")):
             total = retry.argument("total", 0) if isinstance(retry, External) else retry
@@ -88,8 +86,9 @@ def _leaves(body: list[ast.stmt]) -> bool:
 def _retries_all(handler: ast.ExceptHandler, counted: bool) -> bool:
     """Whether it retries all that it catches. A `while` that does not sleep is mostly a poll or a prompt."""
     nodes = list(walk(handler.body))
-    tests = walk(node.test for node in nodes if isinstance(node, ast.If))
-    sorts = any(isinstance(node, ast.Call | ast.In) or last_name(node) == handler.name for node in tests)
+    tests = [node.test for node in nodes if isinstance(node, ast.If)]
+    on_error = (isinstance(one, ast.Call | ast.In) or last_name(one) == handler.name for one in walk(tests))
+    sorts = any(on_error) or not all(isinstance(test, ast.Compare) for test in tests)
     return not sorts and not _leaves(handler.body) and (counted or "sleep" in map(last_name, nodes))
 
 
@@ -115,8 +114,9 @@ def _decorators(function: Scope) -> Iterator[_Retry]:
             yield layer, function.node.body, node
 
 
-def retry_faults(scope: Scope) -> Iterator[tuple[ast.expr | ast.ExceptHandler, str, str, str]]:
-    """The node to point at, the rule, the library and the detail."""
+def retry_faults(scope: Scope) -> Iterator[Fault]:
+    for definition in scope.block.definitions:
+        yield from retry_faults(scope.child(definition))
     decorators = list(_decorators(scope))
     for at, (layer, body, node) in enumerate([*decorators, *_loops(scope)]):
         yield from ((node, rule, layer.library, "") for rule in layer.faults)

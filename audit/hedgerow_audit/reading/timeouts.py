@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from hedgerow_audit.reading.project import External, Scope, Value, argument, last_name
 
+# The node to point at, the rule, the library and a detail.
+Fault = tuple[ast.expr | ast.ExceptHandler, str, str, str]
 _FUNCTIONS = ("get", "post", "put", "patch", "delete", "head", "options", "request", "send", "urlopen")
 # Each library's functions, and the position of their timeout.
 _LIBRARIES = {
@@ -15,13 +17,14 @@ _LIBRARIES = {
     "grpc": (re.compile(r".*_pb2_grpc\.\w+Stub\(\)\.\w+"), 1),
 }
 # A file that calls one of these gives a default timeout to these libraries.
-_DEFAULTS = {"instrument": ("requests", "grpc"), "setdefaulttimeout": ("urllib",)}
+_SETTERS = ("instrument", "setdefaulttimeout")
+_DEFAULTS = {"hedgerow.instrument": ("requests", "grpc"), "socket.setdefaulttimeout": ("urllib",)}
 
 
-def missing_timeouts(module: Scope) -> Iterator[tuple[ast.Call, str]]:
-    """Each call, with its library."""
+def missing_timeouts(module: Scope) -> Iterator[Fault]:
     calls = [(scope, call) for scope in module.subtree() for call in scope.block.all(ast.Call)]
-    covered = {library for _, call in calls for library in _DEFAULTS.get(last_name(call.func), ())}
+    setters = [scope.value(call.func) for scope, call in calls if last_name(call.func) in _SETTERS]
+    covered = {library for setter in setters for library in _DEFAULTS.get(last_name(setter), ())}
     for scope, call in calls:
         original = last_name(module.block.names.get(name := last_name(call.func), [None])[0])
         # Following every call would parse most imports, for nothing. gRPC's methods start with a capital.
@@ -31,7 +34,7 @@ def missing_timeouts(module: Scope) -> Iterator[tuple[ast.Call, str]]:
             for library, (pattern, position) in _LIBRARIES.items():
                 known = library not in covered and pattern.fullmatch(function.name)
                 if known and _lacks_timeout(scope, call, position) and _is_plain(scope, function):
-                    yield call, library
+                    yield call, "no-timeout", library, ""
 
 
 def _lacks_timeout(scope: Scope, call: ast.Call, position: int) -> bool:
@@ -52,8 +55,6 @@ def _no_timeout_in(scope: Scope, options: object) -> bool:
         harmless |= {node.value for node in scope.block.all(ast.Subscript) if is_other_key(node.slice)}
         uses = [node for node in scope.block.all(ast.Name) if node.id == options.id and node not in harmless]
         options = scope.block.names.get(options.id, [None])[0] if len(uses) == 1 else None
-    if isinstance(options, ast.Call) and last_name(options.func) == "dict" and not options.args:
-        return all(keyword.arg not in (None, "timeout") for keyword in options.keywords)
     return isinstance(options, ast.Dict) and all(map(is_other_key, options.keys))
 
 
@@ -66,16 +67,14 @@ def _is_plain(scope: Scope, method: External) -> bool:
 
 def adapters(user: Scope, session: External) -> list[Value]:
     """What is mounted on it, in the files that make and use it. None stands for any other change."""
-    changes = [*_changes(_module(user)), *_changes(_module(session.scope))] if session.scope else []
+    changes = [*_changes(user), *_changes(session.scope)] if session.scope else []
     return [adapter for made, adapter in changes if made is session.call]
-
-
-def _module(scope: Scope) -> Scope:
-    return _module(scope.parent) if scope.parent else scope
 
 
 @functools.lru_cache(16)
 def _changes(module: Scope) -> list[tuple[ast.Call | None, Value]]:
+    if module.parent:
+        return _changes(module.parent)
     found = []
     for scope in module.subtree():
         for node in scope.block.all(ast.Call, ast.Attribute):
@@ -85,7 +84,7 @@ def _changes(module: Scope) -> list[tuple[ast.Call | None, Value]]:
                 case ast.Attribute(session, "request" | "send" | "get" | "post", ast.Store()):
                     found.append((scope.value(session), None))
                 case ast.Call(function, [session, *_]) if isinstance(made := scope.value(session), External):
-                    helper = scope.value(function) if made.name.lower().endswith("session()") else None
+                    helper = scope.value(function)
                     inside = helper.block.all(ast.Attribute) if isinstance(helper, Scope) else [function]
                     if {"mount", "intercept_client"} & {*map(last_name, inside)}:
                         found.append((made, None))

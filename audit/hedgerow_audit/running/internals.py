@@ -10,7 +10,6 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from hedgerow_audit.report import Layer
@@ -98,14 +97,15 @@ def _botocore(frame: dict[str, Any]) -> Layer:
     """Many of an SDK's POSTs are reads, so none is taken for a write."""
     retries = frame["self"].meta.config.retries
     attempts = retries.get("total_max_attempts", 5 if retries.get("mode", "legacy") == "legacy" else 3)
-    ours = _hedgerow(frame.get("request_context", {}).get("hedgerow_call"))
-    limit = ours.limit if ours else math.inf
+    limit = getattr(_hedgerow(frame.get("request_context", {}).get("hedgerow_call")), "limit", math.inf)
     return Layer("botocore", attempts, (), [_WRITE, _HINT], _waits(attempts, 1, 2, 20), limit=limit)
 
 
-def _sdk(library: str, frame: dict[str, Any]) -> Layer | None:
-    attempts = frame["max_retries"] + 1 if "retries_taken" in frame else 0
-    return Layer(library, attempts, (), [_WRITE, _HINT], _waits(attempts, 0.5, 2, 8)) if attempts else None
+def _sdk(frame: dict[str, Any]) -> Layer | None:
+    if "retries_taken" not in frame:
+        return None
+    library, attempts = type(frame["input_options"]).__module__.split(".")[0], frame["max_retries"] + 1
+    return Layer(library, attempts, (), [_WRITE, _HINT], _waits(attempts, 0.5, 2, 8))
 
 
 def _celery(frame: dict[str, Any]) -> Layer:
@@ -128,7 +128,7 @@ READERS: dict[str, Callable[[dict[str, Any]], Layer | None]] = {
     "tenacity:__call__": lambda frame: _tenacity(frame["self"]) if "fn" in frame else None,
     "backoff:retry": _backoff,
     "botocore:_make_api_call": _botocore,
-    **{f"{sdk}:{name}": partial(_sdk, sdk) for sdk in ("openai", "anthropic") for name in _SDK_LOOPS},
+    **{f"{sdk}:{name}": _sdk for sdk in ("openai", "anthropic") for name in _SDK_LOOPS},
     "celery:run": lambda frame: _celery(frame) if "autoretry_for" in frame else None,
     **dict.fromkeys(("hedgerow:run", "hedgerow:run_async"), lambda frame: _hedgerow(frame.get("call"))),
     "sqlalchemy:_checkout": lambda _: Layer("set-up", 0),  # which sends statements that are not the user's
@@ -160,8 +160,7 @@ def _httpx(request: Any, **_: Any) -> Call:
 
 
 def _aiohttp(req: Any, timeout: Any, **_: Any) -> Call:
-    host = f"{req.url.host}:{req.url.port}"
-    return _http("aiohttp", req.method, host, req.headers, timeout.total or timeout.sock_read)
+    return _http("aiohttp", req.method, req.headers["host"], req.headers, timeout.total or timeout.sock_read)
 
 
 def _grpc(self: Any, timeout: float | None, **_: Any) -> Call:
@@ -192,8 +191,7 @@ def _postgresql(session: Any, host: str, sql: Any, options: str, timeout: float 
 
 
 def _psycopg(self: Any, query: Any, **_: Any) -> Call | None:
-    info = self.connection.info
-    return _postgresql(self.connection, f"{info.host}:{info.port}", query, info.options)
+    return _postgresql(self.connection, self.connection.info.host, query, self.connection.info.options)
 
 
 def _asyncpg(self: Any, query: str, timeout: float | None, **_: Any) -> Call | None:
@@ -214,8 +212,7 @@ _HTTPX = {"HTTPTransport.handle_request": _httpx, "AsyncHTTPTransport.handle_asy
 PROBES: dict[str, Any] = {
     "urllib3.connectionpool": {"HTTPConnectionPool.urlopen": _urllib3},
     "urllib.request": {"AbstractHTTPHandler.do_open": _urlopen},
-    "httpx": _HTTPX,
-    "httpx2": _HTTPX,
+    **dict.fromkeys(("httpx", "httpx2"), _HTTPX),
     "aiohttp": {"BaseConnector.connect": _aiohttp},
     "grpc._channel": {"_UnaryUnaryMultiCallable._prepare": _grpc},
     "grpc.aio._call": {"UnaryUnaryCall.__init__": _grpc_aio},

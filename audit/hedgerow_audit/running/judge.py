@@ -21,7 +21,7 @@ class Call(NamedTuple):
 def worst_case(call: Call) -> tuple[float, str]:
     """The seconds, and their arithmetic. What is unknown is left out, which gives a lower bound."""
     seconds = math.inf if call.timeout is None else call.timeout
-    text = {math.inf: "no timeout", 0: "unknown"}.get(seconds, f"{seconds:g} s")
+    text = {math.inf: "no timeout", 0: "unknown timeout"}.get(seconds, f"{seconds:g} s timeout")
     for layer in reversed(call.layers):
         once = seconds
         if layer.attempts != 1:

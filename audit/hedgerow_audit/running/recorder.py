@@ -22,7 +22,6 @@ _MOST_LAYERS = 16
 _DEFER = ("hedgerow", "openai", "anthropic")
 _LOG, _ROOT = os.environ["HEDGEROW_AUDIT"], os.path.join(os.getcwd(), "")
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
-_OURS = ("hedgerow", "hedgerow_audit", "hedgerow_grpc", "hedgerow_http")
 _written: dict[str, float] = {}
 # The user's innermost line and the layers around it, where each task or pooled function was started.
 _Origin = tuple[tuple[str, int] | None, list[Layer]]
@@ -119,7 +118,7 @@ def _origin() -> _Origin:
             return place or origin[0], [*origin[1], *layers][-_MOST_LAYERS:]
         if name in READERS and (layer := READERS[name](frame.f_locals)):
             layers.insert(0, layer)
-        installed = path.startswith(_PYTHONS_OWN) or "-packages" in path or package in _OURS
+        installed = path.startswith(_PYTHONS_OWN) or "-packages" in path or package.startswith("hedgerow")
         if is_users := not installed and (path[0] != "<" or package == "__main__"):
             place = place or (path.removeprefix(_ROOT), line)
         if "tenacity" in sys.modules and (is_users or package == "stamina"):

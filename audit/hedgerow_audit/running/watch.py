@@ -32,8 +32,7 @@ def watch(command: Sequence[str], deadline: float | None) -> Report:
             faults.append(("over-deadline", "", f"{times['arithmetic']}, of {deadline:g} s"))
         report.findings += [Finding(site["path"], site["line"], *fault) for fault in faults if site["line"]]
         report.calls.append(site | times | {"worst_case": seconds if seconds < math.inf else None})
-    report.calls.sort(key=lambda call: (call["path"], call["line"]))
-    report.summary = f"Call sites seen: {len(report.calls)}."
+    report.summary = f"Call sites in your code: {sum(bool(call['line']) for call in report.calls)}."
     return report
 
 
