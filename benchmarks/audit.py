@@ -4,6 +4,7 @@ The project is 500 files of the network libraries installed here, copied ten tim
 """
 
 import ast
+import gc
 import pathlib
 import shutil
 import statistics
@@ -26,6 +27,7 @@ def parse(folder):
 
 def audit(folder):
     assert not read([str(folder)], lambda path: False).errors
+    gc.enable()  # the command turns it off
 
 
 def seconds(function, *args):

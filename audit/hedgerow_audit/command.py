@@ -35,13 +35,11 @@ def main(argv: Sequence[str]) -> int:
         parser.error("--deadline takes a number of seconds above 0, and needs a command to run")
     try:
         settings = _load_settings(Path.cwd())
-        if options.output:
-            open(options.output, "a").close()  # a long run must not end with nowhere to put its report
-        report = watch(command, options.deadline) if command else read(options.paths, settings.excludes)
-        report.findings = sorted(filter(settings.reports, set(report.findings)))
-        text = f"{FORMATS[options.format](report)}\n".encode(errors="backslashreplace")
-        write = Path(options.output).write_bytes if options.output else sys.stdout.buffer.write
-        write(text)
+        # It is opened first, since a long run must not end with nowhere to put its report.
+        with open(options.output or os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as output:
+            report = watch(command, options.deadline) if command else read(options.paths, settings.excludes)
+            report.findings = sorted(filter(settings.reports, set(report.findings)))
+            print(FORMATS[options.format](report), file=output)
     except (OSError, ValueError) as error:
         print(f"hedgerow audit: {error}", file=sys.stderr)
         return 2

@@ -34,19 +34,18 @@ def found(report):
 
 
 @pytest.fixture
-def audit(tmp_path, monkeypatch, capsys):
+def audit(tmp_path, monkeypatch, capfd):
     """Runs the command in this process, on the files given. Gives its status and output."""
 
     def run(files, *arguments):
         write(tmp_path, files)
         linecache.clearcache()
         status = main(["audit", *(arguments or ["."])])
-        return status, "".join(capsys.readouterr())
+        return status, "".join(capfd.readouterr())
 
     monkeypatch.chdir(tmp_path)
-    thresholds = gc.get_threshold()
     yield run
-    gc.set_threshold(*thresholds)
+    gc.enable()
 
 
 @pytest.fixture

@@ -200,6 +200,13 @@ RETRIES = {
             between()
 
         @patiently(2)
+        def swallows():
+            try:
+                inner()
+            except OSError:
+                return None
+
+        @patiently(2)
         def calls_itself():
             calls_itself()
 

@@ -11,19 +11,18 @@ from hedgerow_audit.reading.retries import retry_faults
 from hedgerow_audit.reading.timeouts import missing_timeouts
 from hedgerow_audit.report import Finding, Report
 
-_SECONDS_FOR_A_FILE = 10
+_SECONDS_FOR_A_FILE = 30
 
 
 def read(paths: Sequence[str], excludes: Callable[[str], bool]) -> Report:
     report, project = Report(), Project()
     found = {os.path.normpath(file) for path in paths for file in _python_files(path, report)}
     files = sorted(file for file in found if not excludes(file))
-    # Syntax trees are many small objects, and collecting at the usual rate would take longer than parsing.
-    gc.set_threshold(100_000)
+    gc.disable()  # syntax trees have no cycles, and searching them for some takes as long as parsing
     for number, file in enumerate(files, 1):
         if number % 200 == 0 and sys.stderr.isatty():
             print(f"Reading file {number} of {len(files)}", file=sys.stderr, end="\r")
-        project.give_up_at = time.process_time() + _SECONDS_FOR_A_FILE
+        project.give_up_at = time.monotonic() + _SECONDS_FOR_A_FILE
         try:
             module = project.parse(os.path.abspath(file))
             for node, rule, library, detail in (*missing_timeouts(module), *retry_faults(module)):

@@ -14,9 +14,12 @@ from typing import Any, NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
-_CLOSED = {ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Name, ast.Constant, ast.Lambda}
+_KINDS = [kind for kind in vars(ast).values() if isinstance(kind, type) and issubclass(kind, ast.AST)]
+_BRANCHES = {kind: [field for field in kind._fields if field not in ("ctx", "attr", "id")] for kind in _KINDS}
+_BRANCHES |= {
+    kind: [] for kind in (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.Constant)
+}
 UNREADABLE = (SyntaxError, ValueError, OSError, RecursionError, MemoryError)
-_LARGEST_FILE = 2_000_000
 _MOST_STEPS = 100  # for one question, which also ends circular definitions
 _LIBRARIES = {"requests", "urllib3", "grpc", "tenacity", "backoff", "stamina", "openai", "anthropic"}
 _LIBRARIES |= {"hedgerow", "hedgerow_http", "hedgerow_grpc", *sys.stdlib_module_names}
@@ -37,11 +40,10 @@ def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Like `ast.walk`, but it does not enter definitions, whose code runs at another time."""
     pending: list[Any] = list(nodes)
     while pending:
-        if isinstance(node := pending.pop(), ast.AST):
+        if (fields := _BRANCHES.get(type(node := pending.pop()))) is not None:
             yield node
-            if type(node) not in _CLOSED:
-                for field in node._fields:
-                    pending += child if type(child := getattr(node, field)) is list else [child]
+            for field in fields:
+                pending += child if type(child := getattr(node, field)) is list else [child]
 
 
 class Block:
@@ -121,7 +123,7 @@ class Scope:
         return [self, *(scope for node in self.block.definitions for scope in self.child(node).subtree())]
 
     def value(self, node: ast.AST | None) -> "Value":
-        if time.process_time() > self.project.give_up_at:
+        if time.monotonic() > self.project.give_up_at:
             raise ValueError("it takes too long; if it is generated, exclude it")
         self.project.steps = 0
         return self._evaluate(node)
@@ -212,7 +214,7 @@ class Project:
         self._locate = functools.lru_cache(100_000)(_locate)
 
     def _parse(self, path: str) -> Scope:
-        if os.path.getsize(path) > _LARGEST_FILE:
+        if os.path.getsize(path) > 2_000_000:
             raise ValueError("it is larger than 2 MB; if it is generated, exclude it")
         with warnings.catch_warnings(action="ignore"):
             return Scope(self, path, ast.parse(Path(path).read_bytes(), path))

@@ -11,6 +11,7 @@ from hedgerow_audit.report import Layer, multiplication
 
 _RETRYING = re.compile(r"(tenacity|backoff|stamina)\.(retry|retry_context|on_\w+|(Async)?Retrying)(\(\))*")
 _SDK_CALL = re.compile(r"(openai|anthropic)\.\w*(OpenAI|Anthropic)\w*\(\)\.[\w.]+\.\w+")
+_COUNTING = re.compile(r"[\w.+ -]+ [<>=]=? [\w.+ -]+")  # such as `attempt == limit - 1`
 _MOST_FUNCTIONS = 50  # that are searched for the layers inside one
 # A layer, the statements that it repeats, and the node to point at.
 _Retry = tuple[Layer, list[ast.stmt], ast.expr | ast.ExceptHandler]
@@ -86,9 +87,8 @@ def _leaves(body: list[ast.stmt]) -> bool:
 def _retries_all(handler: ast.ExceptHandler, counted: bool) -> bool:
     """Whether it retries all that it catches. A `while` that does not sleep is mostly a poll or a prompt."""
     nodes = list(walk(handler.body))
-    tests = [node.test for node in nodes if isinstance(node, ast.If)]
-    on_error = (isinstance(one, ast.Call | ast.In) or last_name(one) == handler.name for one in walk(tests))
-    sorts = any(on_error) or not all(isinstance(test, ast.Compare) for test in tests)
+    tests = [ast.unparse(node.test) for node in nodes if isinstance(node, ast.If)]
+    sorts = any(not _COUNTING.fullmatch(test) or handler.name in re.split(r"\W", test) for test in tests)
     return not sorts and not _leaves(handler.body) and (counted or "sleep" in map(last_name, nodes))
 
 
@@ -129,6 +129,9 @@ def _inside(scope: Scope, body: list[ast.stmt], seen: set[ast.AST]) -> list[Laye
     """The longest chain of layers that these statements lead to."""
     nodes = set(walk(body))
     chains = [[layer, *_inside(scope, inner, seen)] for layer, inner, node in _loops(scope) if node in nodes]
+    for trial in (node for node in scope.block.all(ast.Try) if node in nodes):
+        if not all(isinstance(handler.body[-1], ast.Raise) for handler in trial.handlers):
+            nodes -= set(walk(trial.body))  # its errors may never reach the layer outside
     for called in (scope.value(call.func) for call in scope.block.all(ast.Call) if call in nodes):
         if isinstance(called, External) and (own := _client_layer(scope, called)) and own.attempts != 1:
             chains.append([own])
