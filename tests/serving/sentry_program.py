@@ -20,6 +20,7 @@ from sentry_sdk.integrations.django import DjangoIntegration
 from sentry_sdk.integrations.fastapi import FastApiIntegration
 from sentry_sdk.integrations.flask import FlaskIntegration
 from sentry_sdk.integrations.grpc import GRPCIntegration
+from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.integrations.starlette import StarletteIntegration
 from sentry_sdk.transport import Transport
 
@@ -156,7 +157,7 @@ if __name__ == "__main__":
     sentry_sdk.init(
         "http://key@127.0.0.1:1/1",
         transport=InMemory,
-        integrations=[integration() for integration in frameworks],
+        integrations=[LoggingIntegration(event_level=logging.ERROR), *(each() for each in frameworks)],
         auto_enabling_integrations=False,
     )
     print(json.dumps(asyncio.run(main())))
