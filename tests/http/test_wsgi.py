@@ -133,6 +133,11 @@ def test_a_body_behind_envoy_can_be_read_in_every_way():
     assert Client(WSGIMiddleware(app)).post(data=b"a\nb\nc\n", headers=headers).text == "a\nb\nc\n5"
 
 
+def test_a_setting_that_wsgi_cannot_honour_is_refused():
+    with pytest.raises(hedgerow.ConfigError, match=r"^cancel_on_disconnect"):
+        WSGIMiddleware(site(), cancel_on_disconnect=True)
+
+
 def test_our_answer_to_head_has_no_body():
     environ = flask.Request.from_values(method="HEAD", headers={"x-request-timeout-ms": "0"}).environ
     statuses = []

@@ -154,7 +154,7 @@ class System:
         third.router.add_route("*", "/", aiohttp)
         if on:
             starlette.add_middleware(hedgerow_http.HedgerowMiddleware, **self.options)
-            wsgi = hedgerow_http.WSGIMiddleware(wsgi)
+            wsgi = hedgerow_http.WSGIMiddleware(wsgi, **self.options)
         servers = uvicorn_serving(starlette), aiohttp_serving(third), gunicorn_serving(wsgi, threads=64)
         for kind, server in zip(KINDS, servers, strict=False):
             self.addresses[kind] = await stack.enter_async_context(server)

@@ -1,7 +1,7 @@
 """What one server entry point shares between its requests."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, TypedDict
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
@@ -18,20 +18,37 @@ from hedgerow._telemetry.providers import Telemetry
 DEFAULT_GRACE = 10.0
 
 
-class Server:
-    """The settings of one server, checked. An adapter makes one, and a `Request` for each request.
+class ServerOptions(TypedDict, total=False):
+    """The keywords that every server takes.
 
     Args:
-        protocol: Which statuses and headers the server speaks.
-        timeout: A cap in seconds on a request's time, and its limit when the caller gave none.
-        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
-        safety: Maps a pattern to its handlers' level, in place of what their methods declare.
+        timeout: A hard limit in seconds until an HTTP response starts, or on a unary gRPC call.
+        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run. 10 by default.
+        safety: Maps a pattern such as "POST /search" to its handlers' level, in place of what they declare.
         cancel_writes: Keep hard deadlines hard for writes too, and cancel any handler whose time is up.
-        cancel_on_disconnect: Stop a read whose client leaves, even if that client stated no timeout.
+        cancel_on_disconnect: Cancel a read whose client leaves, even if that client stated no timeout.
         shedding: Refuse the requests that the server cannot carry.
         trust_headers: False ignores what callers' headers say of time, attempts and safety.
         tracer_provider: Makes the spans. None uses the global one.
         meter_provider: Makes the metrics. None uses the global one.
+    """
+
+    timeout: float | None
+    grace: float
+    safety: Mapping[str, Safety] | None
+    cancel_writes: bool
+    cancel_on_disconnect: bool
+    shedding: Shedding | None
+    trust_headers: bool
+    tracer_provider: TracerProvider | None
+    meter_provider: MeterProvider | None
+
+
+class Server:
+    """The `ServerOptions` of one server, checked. An adapter makes one, and a `Request` for each request.
+
+    Args:
+        protocol: Which statuses and headers the server speaks.
     """
 
     def __init__(

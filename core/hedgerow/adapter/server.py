@@ -6,7 +6,7 @@ from hedgerow._serving.answers import ErrorAnswer
 from hedgerow._serving.deadlines import RequestDeadline
 from hedgerow._serving.headers import read_headers
 from hedgerow._serving.request import Request, current_request
-from hedgerow._serving.server import Server
+from hedgerow._serving.server import Server, ServerOptions
 
 __all__ = [
     "ErrorAnswer",
@@ -14,6 +14,7 @@ __all__ = [
     "RequestDeadline",
     "Safety",
     "Server",
+    "ServerOptions",
     "current_request",
     "needs_extra",
     "read_headers",

@@ -2,14 +2,13 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Unpack
 
 import grpc
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
 
-from hedgerow import DeadlineExceeded, Shedding
-from hedgerow.adapter import RequestDeadline, Safety, Server
+from hedgerow import DeadlineExceeded
+from hedgerow.adapter import RequestDeadline, Server, ServerOptions
 from hedgerow_grpc._server.handlers import END, wrap_blocking
 from hedgerow_grpc._server.methods import Behavior, Handler, behavior_of, with_behavior
 from hedgerow_grpc._server.served import Served
@@ -138,42 +137,11 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
     grpcio cancels an async handler whose caller has left. For a write, that is put off for the grace.
 
     Args:
-        timeout: A cap in seconds on a unary call's time, and its limit when the caller gave none.
-        grace: How many seconds past `timeout` the calls of a write, and clean-up, may run.
-        safety: Maps a pattern such as "pkg.Service/Get" to its handlers' level, in place of the .proto's.
-        cancel_writes: Keep hard deadlines hard for writes too, and cancel any handler whose time is up.
-        cancel_on_disconnect: End a read's deadline when its caller cancels, even if it stated no timeout.
-        shedding: Refuse the requests that the server cannot carry.
-        trust_headers: False ignores what callers' metadata says of time, attempts and safety.
-        tracer_provider: Makes the spans. None uses the global one.
-        meter_provider: Makes the metrics. None uses the global one.
+        options: The keywords that every server takes, such as `timeout`.
     """
 
-    def __init__(
-        self,
-        *,
-        timeout: float | None = None,
-        grace: float = 10.0,
-        safety: Mapping[str, Safety] | None = None,
-        cancel_writes: bool = False,
-        cancel_on_disconnect: bool = False,
-        shedding: Shedding | None = None,
-        trust_headers: bool = True,
-        tracer_provider: TracerProvider | None = None,
-        meter_provider: MeterProvider | None = None,
-    ) -> None:
-        self._server = Server(
-            "grpc",
-            timeout=timeout,
-            grace=grace,
-            safety=safety,
-            cancel_writes=cancel_writes,
-            cancel_on_disconnect=cancel_on_disconnect,
-            shedding=shedding,
-            trust_headers=trust_headers,
-            tracer_provider=tracer_provider,
-            meter_provider=meter_provider,
-        )
+    def __init__(self, **options: Unpack[ServerOptions]) -> None:
+        self._server = Server("grpc", **options)
 
     async def intercept_service(
         self,
