@@ -2,21 +2,48 @@ PYTHON ?= python3
 VENV ?= .venv
 # The tests mostly wait for real servers, so there are more workers than cores.
 WORKERS ?= 8
+# The supported versions, oldest first.
+PYTHONS ?= 3.11 3.12 3.13
 BIN := $(VENV)/bin
+UV := $(BIN)/uv --quiet
+PARALLEL := --numprocesses $(WORKERS) --dist worksteal
+PROTOC := -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. protos/*.proto
 
-.PHONY: demo test test-lowest lint bench traces protos reference
+.PHONY: demo test coverage test-all test-lowest test-prerelease lint bench traces protos reference
 
 demo: $(VENV)/.demo protos
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.test protos
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
-# pip cannot resolve the lowest httpcore beside httpx2, or the lowest protobuf beside the test tools.
-test-lowest:
-	$(MAKE) .venv-lowest/.test protos VENV=.venv-lowest CONSTRAINTS="--constraint .venv-lowest/resolvable.txt"
-	.venv-lowest/bin/python -m pip install --quiet --no-deps $$(grep ^httpcore= .venv-lowest/lowest.txt)
-	$(MAKE) test VENV=.venv-lowest
+coverage: $(VENV)/.test protos
+	$(BIN)/python -m pytest $(PARALLEL) --cov $(ARGS)
+
+# Each run has a fresh environment. They share the generated code, so they cannot run at once.
+test-all:
+	$(MAKE) --keep-going --jobs=1 $(addprefix test-,$(PYTHONS) lowest prerelease)
+
+$(addprefix test-,$(PYTHONS)): test-%: $(VENV)/.uv
+	$(call test_in,$*)
+
+test-prerelease: $(VENV)/.uv
+	$(call test_in,$(lastword $(PYTHONS)),--prerelease allow)
+
+# The test tools need a later protobuf, and httpx2 a later h11 than the lowest httpcore asks for.
+test-lowest: $(VENV)/.uv
+	$(UV) pip compile pyproject.toml --python $(firstword $(PYTHONS)) --all-extras --no-deps \
+		--resolution lowest-direct --no-emit-package protobuf > $(VENV)/lowest.txt
+	echo h11 > $(VENV)/overrides.txt
+	$(call test_in,$(firstword $(PYTHONS)),--group lowest --constraints $(VENV)/lowest.txt --overrides $(VENV)/overrides.txt)
+
+# $(1) is the Python, and $(2) has options for the install.
+define test_in
+	$(UV) venv --clear --seed --python $(1) $(VENV)-$@
+	$(UV) pip install --python $(VENV)-$@ --editable ".[all]" --group test $(2)
+	$(VENV)-$@/bin/python $(PROTOC)
+	$(VENV)-$@/bin/python -m pytest $(PARALLEL) $(ARGS)
+endef
 
 lint: $(VENV)/.test protos
 	$(BIN)/ruff check
@@ -35,7 +62,11 @@ traces: $(VENV)/.demo protos
 
 # Always compiled afresh: generated code runs only with a protobuf as new as its compiler.
 protos: $(VENV)/.demo
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. protos/*.proto
+	$(BIN)/python $(PROTOC)
+
+$(VENV)/.uv: $(VENV)/.pip
+	$(BIN)/python -m pip install --quiet uv
+	@touch $@
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)
@@ -44,7 +75,5 @@ $(VENV)/.pip:
 
 # One stamp for each dependency group of pyproject.toml.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.envoy $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.pip
-	grep -oE '"[a-z][a-z0-9-]*(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[[a-z]+\]//g; s/>=/==/' > $(VENV)/lowest.txt
-	grep -vE '^(httpcore|protobuf)=' $(VENV)/lowest.txt > $(VENV)/resolvable.txt
-	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $* $(CONSTRAINTS)
+	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $*
 	@touch $@
