@@ -1,105 +1,196 @@
 """Writes reference.md from the public names' signatures and docstrings: `make reference`."""
 
-import importlib
-import inspect
+import functools
 import pathlib
-import re
-import textwrap
-import typing
 
-PAGE = pathlib.Path(__file__).with_suffix(".md")
-MODULES = (
-    *("hedgerow", "hedgerow_grpc", "hedgerow_grpc.aio", "hedgerow_http"),
-    *("hedgerow.sqlalchemy", "hedgerow.testing", "hedgerow.adapter"),
-)
-# `hedgerow.adapter` is shown in parts, since an adapter needs only one of them.
-_ADAPTER_PARTS = {"client": "clients", "server": "servers", "keys": "idempotency keys"}
+import griffe
+
+PAGE = pathlib.Path(__file__).resolve().with_suffix(".md")
+_PACKAGES = {"hedgerow": "core", "hedgerow_grpc": "interceptors", "hedgerow_http": "middleware"}
+ADAPTER = "hedgerow.adapter"
 # What only Hedgerow's own drivers call.
 _INTERNAL = {f"Call.{name}" for name in ("end_attempt", "pause", "abandon", "result", "refresh")}
-_SHOWN_BASES = {"HandlerTime"}
-_ARGUMENT = re.compile(r"^    \**(\w+): ", re.MULTILINE)
+_WIDTH = 100
+_INTRODUCTION = """# API reference
+
+Every public name, with its types and defaults. Times are in seconds. `make reference` writes this page."""
 
 
-def public(module_name):
-    module = importlib.import_module(module_name)
-    names = getattr(module, "__all__", None) or [name for name in vars(module) if name[0] != "_"]
-    found = {name: getattr(module, name) for name in sorted(names, key=str.lower)}
-    return {name: each for name, each in found.items() if _is_ours(each)}
+@functools.cache
+def _loader():
+    folders = [PAGE.parent.parent / folder for folder in _PACKAGES.values()]
+    loader = griffe.GriffeLoader(search_paths=folders, docstring_parser="google", allow_inspection=False)
+    for package in _PACKAGES:
+        loader.load(package)
+    loader.resolve_aliases(external=False)
+    return loader
 
 
-def _is_ours(value):
-    return (inspect.isclass(value) or inspect.isfunction(value)) and value.__module__.startswith("hedgerow")
+def _find(path):
+    """The object of ours at this path, or None."""
+    try:
+        found = _loader().modules_collection[path]
+        return found.final_target if found.is_alias else found
+    except (KeyError, griffe.AliasResolutionError):
+        return None
 
 
-def parameters(value):
-    """Without `self`. Errors and abstract classes have none that a user gives."""
-    if inspect.isclass(value) and (issubclass(value, Exception) or typing.Protocol in value.__bases__):
-        return []
-    return [each for each in inspect.signature(value).parameters.values() if each.name not in ("self", "cls")]
+def modules():
+    """The public modules. `hedgerow.adapter` comes last, since few users need it."""
+    found = []
+    for package in map(_find, _PACKAGES):
+        inner = (each for each in package.members.values() if not each.is_alias and each.is_module)
+        found += [package.path, *sorted(each.path for each in inner if not each.name.startswith("_"))]
+    return sorted(found, key=lambda path: path == ADAPTER)
 
 
-def documented(value):
-    """The docstring's prose, and what it says of each argument."""
-    prose, _, rest = inspect.cleandoc(value.__doc__ or "").partition("\nArgs:\n")
-    rest, _, raises = rest.partition("\nRaises:\n")
-    errors = _ARGUMENT.sub(r"\nRaises `\1`: ", raises)
-    parts = _ARGUMENT.split(rest)
-    return f"{prose}{errors}".strip(), {
-        name: " ".join(text.split()) for name, text in zip(parts[1::2], parts[2::2], strict=True)
+def public(path):
+    """A module's exported objects by name, without the modules that have a section of their own."""
+    module = _find(path)
+    exported = (name for name, each in module.members.items() if each.is_exported or not module.exports)
+    found = {name: _find(f"{path}.{name}") for name in sorted(exported, key=str.lower)}
+    return {
+        name: each
+        for name, each in found.items()
+        if each and not name.startswith("_") and not (each.is_module and each.parent is module)
     }
 
 
-def _signature(name, value):
-    shown = [each.replace(annotation=each.empty) for each in parameters(value)]
-    text = re.sub(r"\b(Retry|Budget)\([^()]*\)", r"\1()", str(inspect.Signature(shown)))
-    return f"{'async ' * inspect.iscoroutinefunction(value)}{name}{text}"
+def _declared(value):
+    if value.is_class:
+        value = value.all_members.get("__init__")
+    parameters = value.parameters if value and value.is_function else ()
+    return [each for each in parameters if each.name not in ("self", "cls")]
+
+
+def _options(parameter):
+    """The TypedDict that a parameter unpacks, or None."""
+    annotation = parameter.annotation
+    if isinstance(annotation, griffe.ExprSubscript) and annotation.canonical_path == "typing.Unpack":
+        return _find(annotation.slice.canonical_path)
+    return None
+
+
+def parameters(value):
+    """Without `self`, and with a keyword for each key of `**options: Unpack[...]`."""
+    found = []
+    for parameter in _declared(value):
+        if (options := _options(parameter)) is None:
+            found.append(parameter)
+            continue
+        # A TypedDict has no defaults. These options are passed on to `Server`, which has them.
+        defaults = {each.name: each.default for each in _declared(_find(f"{ADAPTER}.Server"))}
+        keys = {name: key for each in [*options.mro()[::-1], options] for name, key in each.members.items()}
+        keyword = griffe.ParameterKind.keyword_only
+        found += [
+            griffe.Parameter(name, annotation=key.annotation, kind=keyword, default=defaults[name])
+            for name, key in keys.items()
+        ]
+    return found
+
+
+def documented(value):
+    """The docstring's prose, and what is said of each argument."""
+    prose, arguments = [], {}
+    for section in value.docstring.parse(warnings=False) if value.docstring else ():
+        if section.kind is griffe.DocstringSectionKind.parameters:
+            arguments |= {each.name.lstrip("*"): _one_line(each.description) for each in section.value}
+        elif section.kind is griffe.DocstringSectionKind.raises:
+            prose += [f"Raises `{each.annotation}`: {each.description}" for each in section.value]
+        else:
+            prose.append(section.value)
+    for parameter in _declared(value):
+        if _options(parameter):
+            arguments = documented(_find(f"{ADAPTER}.Server"))[1] | arguments
+            arguments = {each.name: arguments[each.name] for each in parameters(value)}
+    return "\n\n".join(prose), arguments
+
+
+def _one_line(text):
+    return " ".join(text.split())
+
+
+def _default(expression):
+    """A constant is shown by its value."""
+    named = _find(expression.canonical_path) if isinstance(expression, griffe.ExprName) else None
+    return named.value if named and named.is_attribute else expression
+
+
+def _type(annotation):
+    """An alias of ours that is not public is shown by what it stands for."""
+    if not isinstance(annotation, griffe.Expr):
+        return str(annotation)
+    parts = []
+    for part in annotation.iterate(flat=True):
+        named = _find(part.canonical_path) if isinstance(part, griffe.ExprName) else None
+        alias = named and named.is_attribute and not isinstance(named.value, griffe.ExprCall)
+        short = alias and len(str(named.value)) < 60 and "Callable" not in str(named.value)
+        parts.append(_type(named.value) if short else str(getattr(part, "name", part)))
+    return "".join(parts)
+
+
+def _signature(name, value, width):
+    stars = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
+    shown = []
+    for each in parameters(value):
+        if each.kind is griffe.ParameterKind.keyword_only and not any(text[0] == "*" for text in shown):
+            shown.append("*")
+        annotation = f": {_type(each.annotation)}" if each.annotation else ""
+        default = f" = {_default(each.default)}" if each.default and each.kind not in stars else ""
+        shown.append(f"{stars.get(each.kind, '')}{each.name}{annotation}{default}")
+    start = f"{'async ' * ('async' in value.labels)}{name}("
+    end = f") -> {_returned(value)}" if value.is_function and value.returns else ")"
+    line = start + ", ".join(shown) + end
+    return (
+        line
+        if width is None or len(line) <= width
+        else "\n    ".join([start, ",\n    ".join(shown)]) + f",\n{end}"
+    )
+
+
+def _returned(function):
+    """A generator under `contextmanager` is, to its caller, a context manager."""
+    if any(each.callable_path == "contextlib.contextmanager" for each in function.decorators):
+        return _type(function.returns).replace("Iterator", "ContextManager", 1)
+    return _type(function.returns)
 
 
 def _members(kind):
-    """With those of its bases that have no entry of their own."""
-    hidden = [base for base in kind.__mro__[1:] if base.__name__ in _SHOWN_BASES]
-    for name, member in (item for each in (kind, *hidden) for item in vars(each).items()):
-        function = member.fget if isinstance(member, property) else member
-        if name[0] != "_" and inspect.isfunction(function) and function.__doc__:
-            if function.__qualname__ in _INTERNAL:
-                continue
-            required = " (required)" * getattr(function, "__isabstractmethod__", False)
-            shown = name if isinstance(member, property) else _signature(name, member)
-            yield f"- `{shown}`{required}: {' '.join(documented(function)[0].split())}"
-
-
-def _is_known(base):
-    if base.__module__ == "builtins":
-        return issubclass(base, Exception)
-    return any(base in public(module).values() for module in MODULES)
+    for name, member in kind.members.items():
+        if name.startswith("_") or not member.docstring or f"{kind.name}.{name}" in _INTERNAL:
+            continue
+        if member.is_function:
+            shown = _signature(name, member, None)
+        else:
+            shown = f"{name}: {_type(member.annotation)}" if member.annotation else name
+        required = " (required)" * ("abstractmethod" in member.labels)
+        yield f"- `{shown}`{required}: {_one_line(documented(member)[0])}"
 
 
 def _entry(name, value):
     prose, arguments = documented(value)
-    signature = "\n    ".join(textwrap.wrap(_signature(name, value), 106, break_on_hyphens=False))
-    called = parameters(value) or inspect.isfunction(value)
-    blocks = [f"### {name}", f"```text\n{signature}\n```" if called else "", prose]
-    if base := next(filter(_is_known, getattr(value, "__mro__", ())[1:]), None):
-        blocks.append(f"A subclass of `{base.__name__}`.")
+    blocks = [f"### {name}"]
+    if value.is_attribute:
+        blocks.append(f"```text\n{name} = {value.value}\n```")
+    elif value.is_function or parameters(value):
+        blocks.append(f"```text\n{_signature(name, value, _WIDTH)}\n```")
+    blocks.append(prose)
+    if value.is_class:
+        known = {*public(ADAPTER), "Exception", "TimeoutError", "ValueError"}
+        blocks += [f"A subclass of `{base}`." for base in value.bases if str(base) in known]
     if arguments:
         rows = (f"| `{argument}` | {text.replace('|', '&#124;')} |" for argument, text in arguments.items())
         blocks.append("\n".join(["| Argument | Meaning |", "|---|---|", *rows]))
-    blocks.append("\n".join(_members(value)) if inspect.isclass(value) else "")
+    if value.is_class or value.is_module:
+        blocks.append("\n".join(_members(value)))
     return "\n\n".join(filter(None, blocks))
 
 
 def render():
-    blocks = [
-        "# API reference",
-        "Every public name, from its docstring. Times are seconds. `make reference` writes this page.",
-    ]
-    for module in MODULES:
-        blocks.append(f"## {module}")
-        if module != "hedgerow.adapter":
-            blocks += [_entry(name, value) for name, value in public(module).items()]
-    for part, subject in _ADAPTER_PARTS.items():
-        entries = (_entry(name, value) for name, value in public(f"hedgerow.adapter.{part}").items())
-        blocks += [f"### For {subject}", *(f"#{entry}" for entry in entries)]
+    blocks = [_INTRODUCTION]
+    for path in modules():
+        blocks += [f"## {path}", documented(_find(path))[0]]
+        blocks += [_entry(name, value) for name, value in public(path).items()]
     return "\n\n".join(blocks) + "\n"
 
 

@@ -1,14 +1,16 @@
 """The API reference is current and complete, and the layout keeps its rules."""
 
+import importlib
+
 import pytest
 
 from docs import reference
 from tests.test_docs import ROOT
 
 ENTRY_POINTS = [
-    pytest.param(name, value, id=f"{module}.{name}")
-    for module in reference.MODULES
-    if module != "hedgerow.adapter"
+    pytest.param(module, name, value, id=f"{module}.{name}")
+    for module in reference.modules()
+    if module != reference.ADAPTER
     for name, value in reference.public(module).items()
 ]
 
@@ -17,19 +19,27 @@ def test_the_page_is_current():
     assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
 
 
-@pytest.mark.parametrize(("name", "value"), ENTRY_POINTS)
-def test_each_argument_is_spelled_out_and_explained(name, value):
+@pytest.mark.parametrize("module", reference.modules())
+def test_each_exported_name_is_listed(module):
+    exported = getattr(importlib.import_module(module), "__all__", ())
+    assert set(exported) - {"aio"} <= set(reference.public(module))
+
+
+@pytest.mark.parametrize(("module", "name", "value"), ENTRY_POINTS)
+def test_each_argument_is_typed_and_explained(module, name, value):
     prose, explained = reference.documented(value)
     parameters = reference.parameters(value)
     assert prose and set(explained) == {parameter.name for parameter in parameters}
-    assert name == "override" or all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters)
+    assert all(parameter.annotation for parameter in parameters)
+    assert name == "override" or all(parameter.kind.name != "var_keyword" for parameter in parameters)
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [each for each in ENTRY_POINTS if reference.parameters(each.values[1])]
+    ("module", "name", "value"), [each for each in ENTRY_POINTS if reference.parameters(each.values[2])]
 )
-def test_a_misspelt_keyword_names_the_entry_point(name, value):
-    with pytest.raises((TypeError, ValueError), match=rf"{name}\b.*timout"), value(timout=1):
+def test_a_misspelt_keyword_names_the_entry_point(module, name, value):
+    entry_point = getattr(importlib.import_module(module), name)
+    with pytest.raises((TypeError, ValueError), match=rf"{name}\b.*timout"), entry_point(timout=1):
         pass
 
 
