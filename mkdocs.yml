@@ -1,6 +1,6 @@
 site_name: Hedgerow
 site_dir: build/site
-theme: readthedocs
+theme: mkdocs
 plugins: [search]
 hooks: [docs/hooks.py]
 

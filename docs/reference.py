@@ -57,6 +57,11 @@ def public(path):
 
 
 def _declared(value):
+    if value.is_class and "NamedTuple" in map(str, value.bases):
+        fields = (each for each in value.attributes.values() if "property" not in each.labels)
+        return [
+            griffe.Parameter(each.name, annotation=each.annotation, default=each.value) for each in fields
+        ]
     if value.is_class:
         value = value.all_members.get("__init__")
     parameters = value.parameters if value and value.is_function else ()
@@ -100,8 +105,8 @@ def documented(value):
         else:
             prose.append(section.value)
     for parameter in _declared(value):
-        if _options(parameter):
-            arguments = documented(_find(f"{ADAPTER}.Server"))[1] | arguments
+        if options := _options(parameter):
+            arguments = documented(options)[1] | arguments
             arguments = {each.name: arguments[each.name] for each in parameters(value)}
     return "\n\n".join(prose), arguments
 
@@ -117,16 +122,18 @@ def _default(expression):
 
 
 def _type(annotation):
-    """An alias of ours that is not public is shown by what it stands for."""
+    """An alias of ours is shown by what it stands for, if that is short."""
     if not isinstance(annotation, griffe.Expr):
         return str(annotation)
-    parts = []
-    for part in annotation.iterate(flat=True):
-        named = _find(part.canonical_path) if isinstance(part, griffe.ExprName) else None
-        alias = named and named.is_attribute and not isinstance(named.value, griffe.ExprCall)
-        short = alias and len(str(named.value)) < 60 and "Callable" not in str(named.value)
-        parts.append(_type(named.value) if short else str(getattr(part, "name", part)))
-    return "".join(parts)
+    named = isinstance(annotation, griffe.ExprName | griffe.ExprAttribute)
+    if not named:
+        return "".join(map(_type, annotation.iterate(flat=False)))
+    alias = _find(annotation.canonical_path)
+    if alias and alias.is_attribute and not isinstance(alias.value, griffe.ExprCall):
+        meaning = _type(alias.value)
+        if len(meaning) < _WIDTH:
+            return meaning
+    return str(annotation)
 
 
 def _signature(name, value, width):
@@ -157,7 +164,8 @@ def _returned(function):
 
 def _members(kind):
     for name, member in kind.members.items():
-        if name.startswith("_") or not member.docstring or f"{kind.name}.{name}" in _INTERNAL:
+        hidden = name.startswith("_") or f"{kind.name}.{name}" in _INTERNAL
+        if hidden or member.is_alias or not member.docstring:
             continue
         if member.is_function:
             shown = _signature(name, member, None)

@@ -8,7 +8,7 @@ from hedgerow._telemetry.gauges import Gauges
 from hedgerow._telemetry.labels import LABEL_SETS, REPLICA_SERIES, REPLICA_SETS, Bounded, LabelTable
 
 # The instrumentation scope: its name and version.
-SCOPE = ("hedgerow", "0.2.0")
+SCOPE = ("hedgerow", "0.3.0")
 
 # Those that the semantic conventions advise. Our own reach further: calls wait, and replicas can be near.
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
