@@ -120,7 +120,7 @@ class Worker:
         listener = socket.socket(proto=socket.IPPROTO_TCP)
         listener.bind(("127.0.0.1", 0))
         listener.listen()
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
         self._servers.append(server)
         self._tasks.append(asyncio.create_task(server.serve([listener])))
         return f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -134,6 +134,8 @@ class Worker:
 
 async def main(service):
     logging.getLogger("hedgerow").setLevel(logging.ERROR)  # the tables count the give-ups
+    for server_log in ("uvicorn.error", "grpc"):  # each would print a traceback for every one
+        logging.getLogger(server_log).setLevel(logging.CRITICAL)
     provider, spans = tracer_provider(service), RecentSpans()
     provider.add_span_processor(spans)
     trace.set_tracer_provider(provider)
