@@ -1,0 +1,1 @@
+"""The deadline on PostgreSQL, for every driver and ORM."""
