@@ -6,7 +6,18 @@
 import subprocess
 import sys
 
-NAMES = ("arena", "overhead", "tail", "scale", "overload", "shedding", "idempotency", "fleet", "soak")
+NAMES = (
+    "arena",
+    "worlds",
+    "overhead",
+    "tail",
+    "scale",
+    "overload",
+    "shedding",
+    "idempotency",
+    "fleet",
+    "soak",
+)
 
 if __name__ == "__main__":
     names, options = sys.argv[1:] or NAMES, []

@@ -1,0 +1,1 @@
+"""Hedgerow beside two plain clients, in generated worlds and virtual time."""
