@@ -13,6 +13,7 @@ from benchmarks.support import print_table
 from hedgerow import Policy
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import OK, TIMEOUT, Outcome
+from hedgerow._calling.engine import Send
 from hedgerow._calling.route import Operation, Route
 from hedgerow._policy.patterns import Match
 from tests.support.engines import engine_of
@@ -50,7 +51,8 @@ class Fleet(Simulation):
         self.attempt(engine_of(self.chance.choice(self.routes), self.now + DEADLINE))
 
     def attempt(self, engine):
-        if attempt := engine.advance(self.now):
+        if isinstance(step := engine.advance(self.now), Send):
+            attempt = step.attempt
             outcome, arrives = self.serve()
             self.at(
                 min(arrives, attempt.expires),

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hedgerow import Breaker, Budget, Hedge, Policy, RateLimit, Retry, testing
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import CANCELLED, LOCAL, OK, Outcome, StopReason
+from hedgerow._calling.engine import Finish
 from hedgerow._policy import backoff
 from hedgerow._targets.latency import Latency
 from tests.support.engines import World, route_of
@@ -67,7 +68,7 @@ class Script:
     inherited: int = 0
     replayable: bool = True
     tenant: int = 0
-    in_handler: bool = False
+    allowance: float = NEVER
 
 
 scripts = st.builds(
@@ -79,7 +80,7 @@ scripts = st.builds(
     inherited=st.sampled_from([0, 0, 0, 2]),
     replayable=st.sampled_from([True, True, True, False]),
     tenant=st.integers(0, 1),
-    in_handler=st.booleans(),
+    allowance=st.sampled_from([NEVER, NEVER, 0.5, 30]),
 )
 
 
@@ -113,20 +114,26 @@ def check_call(route, script, run, lateness):
             assert not other.outcome.stop
             if other.replica is attempt.replica or not other.outcome.server_fault:
                 assert attempt.started >= run.ends[other] + (other.outcome.wait or 0) - SLACK
-    # Retries add. Only a line that moves excuses attempts.
-    excused = sum(attempt.outcome.rate_limited for attempt in attempts[1:])
-    assert len(attempts) - excused <= (1 if script.inherited else route.attempts)
+    # Retries add. Only a turn in line, or a move after a connect error, may be free.
+    free = sum(attempt.outcome.rate_limited for attempt in attempts) * (not script.inherited)
+    moves = min(sum(attempt.outcome.unsent for attempt in attempts), len(route.replicas()) - 1)
+    assert len(attempts) - free - moves <= (1 if script.inherited else route.attempts)
+    # Waits fit their allowance.
+    if route.hedge is None and not (policy.retry and policy.retry.max_wait):
+        working = sum(attempt.ended_at - attempt.started for attempt in attempts)
+        assert run.seconds - working <= script.allowance + lateness + SLACK
     assert not attempts or attempts[0].previous == script.inherited
     # Every exit cleans up: each attempt has ended or is named to be cancelled, and no timer is left.
     assert set(engine.running) == set(attempts) - set(run.ends)
     assert all(attempt.outcome is CANCELLED for attempt in engine.running)
-    assert engine.wake_at == NEVER and engine.advance(run.finished + 99) is None
+    assert engine.advance(run.finished + 99) == Finish(engine.reason, engine.last)
     assert run.finished <= engine.deadline + lateness + SLACK
     # Nothing is silent.
     assert engine.reason in get_args(StopReason)
     assert (engine.reason == "ok") == any(attempt.outcome is OK for attempt in attempts)
     assert engine.last is not None or engine.reason == "cancelled" or not attempts
-    assert not (engine.running and engine.last and engine.last.outcome.server_fault)
+    if engine.last and engine.last.outcome is not OK:
+        assert all(engine.last.number < each.number for each in engine.running)
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)
@@ -144,10 +151,11 @@ def test_the_promises(policy, safety, replicas, calls, lateness):
     for script, run in zip(calls, runs, strict=True):
         check_call(route, script, run, lateness)
     if policy.budget and policy.budget.ratio is not None:
-        repeats = sum(len(run.engine.attempts[1:]) for run in runs)
+        repeats = sum(not each.outcome.unsent for run in runs for each in run.engine.attempts[:-1])
         assert repeats <= policy.budget.ratio * sum(run.ok for run in runs) + policy.budget.reserve
     # No place is kept in a line or at a replica, and a probe that was cancelled keeps no breaker shut.
-    assert not any(line.members or line.waiting for line in route.target.lines.open.values())
+    assert not any(line.tickets for line in route.target.lines.open.values())
+    assert route.target.lines.in_flight == 0
     for replica in route.replicas():
         assert replica.in_flight == 0
         assert all(each.state != "half_open" or each.allows(999) for each in replica.circuits.values())

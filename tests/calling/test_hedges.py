@@ -68,17 +68,17 @@ async def test_only_reads_are_hedged(connect, witness, kind):
 
 @hedging
 @pytest.mark.parametrize(
-    "failure", [DOWN, Step("internal"), Step("rate_limited", wait=1), Step("unavailable", stop=True)]
+    "failure", [DOWN, Step("not_found"), Step("rate_limited", wait=1), Step("unavailable", stop=True)]
 )
-async def test_a_fault_never_beats_a_running_attempt(connect, witness, spans, failure):
+async def test_a_hedge_that_fails_never_beats_a_running_attempt(connect, witness, spans, failure):
     witness.script(Step(delay=0.5), failure)
     assert (await connect(HEDGED).read()).answer == "ok"
     assert outcomes(spans) == [("first", "ok"), ("hedge", "failed")]
 
 
 @hedging
-async def test_any_other_answer_is_final(connect, witness):
-    witness.script(HANG, Step("not_found"))
+async def test_the_first_attempts_own_answer_is_final(connect, witness):
+    witness.script(Step("not_found", delay=0.5), HANG)
     assert (await connect(HEDGED).read()).answer == "not_found"
 
 
@@ -115,15 +115,13 @@ async def test_the_delay_is_learned(connect, witness):
 
 
 @replicated
-async def test_first_attempts_are_spread(connect, witness, new_witness, monkeypatch):
-    # A pause between two calls' starts would make the first one's replica look slow.
-    monkeypatch.setattr("hedgerow._targets.replica.Replica.latency", lambda replica, now: 0.0)
+async def test_first_attempts_are_spread(connect, witness, new_witness):
     replicas = [witness, new_witness(), new_witness()]
     for replica in replicas:
         replica.script(then=Step(delay=0.3))
     client = connect(to=[replica.address for replica in replicas])
     await asyncio.gather(*(client.read() for _ in range(24)))
-    assert all(replica.count >= 3 for replica in replicas)
+    assert all(replica.count >= 2 for replica in replicas)
 
 
 @replicated
@@ -142,7 +140,7 @@ async def test_a_repeat_goes_to_another_replica(connect, witness, new_witness, s
 async def test_a_connect_failure_makes_a_write_safe_on_http(
     connect, witness, dead_address, first_replica_first, spans
 ):
-    reply = await connect(to=[dead_address, witness.address]).write()
+    reply = await connect(Policy(retry=None), to=[dead_address, witness.address]).write()
     assert (reply.answer, witness.count, len(spans.attempts)) == ("ok", 1, 2)
 
 

@@ -33,7 +33,7 @@ async def test_a_read_is_retried_and_counts_its_attempts(connect, witness):
         ("read", Step("conflict", wait=0.001), 1, "not_retryable"),
         ("read", Step("rate_limited", wait=0.001), 3, "attempts"),
         ("read", Step("unavailable", stop=True), 1, "server_stop"),
-        ("read", Step("unavailable", wait=31), 1, "deadline"),
+        ("read", Step("unavailable", wait=61), 1, "deadline"),
         ("write", DOWN, 1, "unsafe"),
         ("write", Step("unavailable", wait=0.001), 1, "unsafe"),
         ("write", Step("unavailable", unprocessed=True), 3, "attempts"),
@@ -77,8 +77,8 @@ async def test_only_a_pattern_that_names_a_write_makes_it_safe(adapter, connect,
     for _ in range(2):
         await connect(policy).write(headers={"idempotency-key": "proves-nothing"})
     assert witness.count == 2
-    (warning,) = [record for record in caplog.records if record.levelno == logging.WARNING]
-    assert "safe" in warning.message
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert sum("is not retried, because nothing says that it is safe" in each for each in warnings) == 1
     await connect({pattern(adapter, "write"): policy}).write()
     assert witness.count == 5
 
@@ -125,7 +125,35 @@ async def test_a_hint_that_does_not_fit_is_not_slept(connect, witness):
     assert watch.seconds < 5 and witness.count == 1
 
 
-async def test_the_reserve_covers_a_blip_and_the_budget_an_outage(connect, witness):
+async def test_a_long_hint_is_waited_out_when_the_user_gave_the_time(connect, witness):
+    witness.script(Step("rate_limited", wait=45))
+    with virtual_clock() as clock, hedgerow.deadline(3600):
+        assert (await connect().read()).answer == "ok"
+    assert sum(clock.waits) > 44 and witness.count == 2
+
+
+@pytest.mark.parametrize("answer", ["unavailable", "rate_limited"])
+async def test_with_no_time_given_a_long_hint_comes_back_as_it_is(adapter, connect, witness, answer):
+    witness.script(Step(answer, wait=0.01), Step(answer, wait=45))
+    reply = await connect().read(headers={"x-stainless-retry-count": "0"})
+    assert (reply.answer, witness.count) == (answer, 2)
+    assert adapter in adapters.GRPC or "x-should-retry" not in reply.response.headers
+
+
+@pytest.mark.parametrize("adapter", ["httpx", "requests"])
+async def test_a_call_with_a_short_timeout_does_not_sleep_for_a_long_hint(connect, witness):
+    witness.script(Step("unavailable", wait=20))
+    client = connect().client
+    assert (await asyncio.to_thread(client.get, witness.address, timeout=4)).status_code == 503
+
+
+@pytest.mark.parametrize("adapter", adapters.HTTP)
+async def test_a_repeat_that_is_not_authorized_gives_the_first_answer(connect, witness):
+    witness.script(DOWN, Step(401))
+    assert ((await connect().read()).answer, witness.count) == ("unavailable", 2)
+
+
+async def test_the_reserve_covers_a_few_errors_and_the_budget_an_outage(connect, witness):
     client = connect(Policy(retry=Retry(initial_backoff=0.2, jitter="equal"), budget=Budget(window=600)))
     witness.script(*[Step("unavailable", delay=0.2)] * 6)
     assert {reply.answer for reply in await asyncio.gather(*(client.read() for _ in range(6)))} == {"ok"}
@@ -133,7 +161,7 @@ async def test_the_reserve_covers_a_blip_and_the_budget_an_outage(connect, witne
     witness.arrivals.clear()
     for _ in range(20):
         await asyncio.gather(*(client.read() for _ in range(10)))
-    assert 200 + 4 <= witness.count <= 200 + 10
+    assert 200 + 4 <= witness.count <= 200 + 10 + 10  # the reserve, and the credit of ten calls in flight
 
 
 async def test_clients_built_for_each_request_share_the_budget(connect, witness):

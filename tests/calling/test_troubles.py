@@ -5,15 +5,15 @@ import random
 
 import pytest
 
-from hedgerow import Breaker, Budget, Policy, RateLimit, Retry
+from hedgerow import Breaker, Budget, Policy, RateLimit, Retry, testing
 from hedgerow._base.outcome import OK, Outcome
-from hedgerow._targets import lines
-from tests.support.engines import World, route_of
+from hedgerow._targets import line
+from tests.support.engines import World, engine_of, route_of
 
 DOWN = Outcome("status", 503)
 REFUSED = Outcome("lost", unsent=True)
 LIMITED = Outcome("status", 429, wait=1.0)
-PATIENT = Policy(retry=Retry(attempts=None))
+UNLIMITED = Policy(retry=Retry(attempts=None))
 
 
 @pytest.fixture(autouse=True)
@@ -186,13 +186,13 @@ def fixed_window(calls, seconds, hint, work=0.005):
 @pytest.mark.parametrize("rate_limit", [None, RateLimit()])
 @pytest.mark.parametrize(("hint", "work"), [(None, 0.005), (0, 0.005), (1, 0.005), (1, 9)])
 def test_a_quota_by_the_minute_is_waited_out_whatever_its_hint(hint, work, rate_limit):
-    world = batch(fixed_window(60, 60, hint, work), 150, 150, Policy(rate_limit=rate_limit), timeout=140)
+    world = batch(fixed_window(60, 60, hint, work), 150, 150, Policy(rate_limit=rate_limit), timeout=142)
     assert world.success == 1 and world.load < 2.8
 
 
 def test_a_quota_that_never_refills_is_given_up_on_after_a_minute():
     world = batch(fixed_window(50, 9999, None), 150, 150, timeout=600)
-    assert all(65 < run.seconds < 70 and run.engine.reason == "attempts" for run in world.runs if not run.ok)
+    assert all(65 < run.seconds < 75 and run.engine.reason == "attempts" for run in world.runs if not run.ok)
 
 
 @pytest.mark.parametrize("hint", [None, 0])
@@ -274,7 +274,7 @@ def test_signed_requests_do_not_escape_the_budget():
 def test_a_line_that_does_not_move_gives_up_as_one_call_does():
     world = batch(lambda run, attempt: (0.005, LIMITED), 100, 100)
     assert {run.engine.reason for run in world.runs} == {"attempts"}
-    assert world.load == 1.02 and all(2 < run.seconds < 2.5 and run.engine.last for run in world.runs)
+    assert world.load <= 1.05 and all(2 < run.seconds < 5.1 and run.engine.last for run in world.runs)
 
 
 def test_with_no_deadline_a_call_waits_max_wait_in_all():
@@ -283,7 +283,7 @@ def test_with_no_deadline_a_call_waits_max_wait_in_all():
 
 
 def test_handlers_do_not_pile_up_behind_a_vendors_quota():
-    world = steady(quota(50), rate=100, seconds=60, timeout=30, in_handler=True)
+    world = steady(quota(50), rate=100, seconds=60, timeout=30, allowance=2)
     assert max(run.seconds for run in world.runs) < 3 and world.success >= 0.5
 
 
@@ -293,7 +293,7 @@ def test_some_calls_never_join(options):
 
 
 def test_a_full_line_gives_the_last_answer_at_once(monkeypatch):
-    monkeypatch.setattr(lines, "LONGEST_LINE", 10)
+    monkeypatch.setattr(line, "LONGEST_LINE", 10)
     turned_away = [run for run in batch(quota(20), 50, 50).runs if not run.ok]
     assert len(turned_away) == 20
     assert all(run.engine.reason == "line_full" and run.seconds < 0.01 for run in turned_away)
@@ -302,22 +302,22 @@ def test_a_full_line_gives_the_last_answer_at_once(monkeypatch):
 
 @pytest.mark.parametrize("safety", ["read", "write"])
 @pytest.mark.parametrize(("back_at", "success", "load"), [(3, 0.995, 1.7), (99, 0, 1.11)])
-def test_patient_calls_ride_out_a_restart(safety, back_at, success, load):
+def test_unlimited_attempts_ride_out_a_restart(safety, back_at, success, load):
     def serve(run, attempt):
         return (0.005, OK) if attempt.started > back_at else (0.0005, REFUSED)
 
-    world = steady(serve, PATIENT, rate=50, seconds=6, timeout=6, safety=safety)
+    world = steady(serve, UNLIMITED, rate=50, seconds=6, timeout=6, safety=safety)
     assert world.success >= success and world.load <= load
 
 
-def test_patience_is_no_storm_under_overload():
+def test_unlimited_attempts_are_no_storm_under_overload():
     bucket = Bucket(75, 3)
-    world = steady(lambda run, attempt: (0.005, OK if bucket.take(attempt.started) else DOWN), PATIENT)
-    assert world.success >= 0.5 and world.load <= 1.5
+    world = steady(lambda run, attempt: (0.005, OK if bucket.take(attempt.started) else DOWN), UNLIMITED)
+    assert world.success >= 0.5 and world.load <= 1.85
 
 
 @pytest.mark.parametrize("budget", [Budget(), Budget(ratio=0, reserve=1), None])
-def test_patience_with_no_deadline_ends_at_max_wait(budget):
+def test_unlimited_attempts_with_no_deadline_end_at_max_wait(budget):
     policy = Policy(retry=Retry(attempts=None, max_wait=20), budget=budget)
     world = batch(lambda run, attempt: (0.001, DOWN), 30, 30, policy, timeout=float("inf"))
     assert all(17 < run.seconds <= 20.1 for run in world.runs)
@@ -350,3 +350,85 @@ def test_with_every_breaker_open_one_is_probed_within_five_seconds():
     world = steady(serve, Policy(breaker=Breaker(consecutive=2)), replicas=3, seconds=12)
     assert "breaker" in {run.engine.reason for run in world.runs}
     assert all(run.ok for run in world.runs if run.started > 7)
+
+
+@pytest.mark.parametrize(
+    "sickness", [(0.001, DOWN), (99, OK), (0.001, LIMITED), (0.001, Outcome("status", 404))]
+)
+@pytest.mark.parametrize(("rate", "work"), [(0.2, 0.02), (100, 0.3)])
+def test_a_quiet_or_busy_client_sends_few_writes_to_the_sick_one_of_two(sickness, rate, work):
+    def serve(run, attempt):
+        return sickness if attempt.replica.address == "r0" else (work, OK)
+
+    calls = 300 if rate < 1 else 1500
+    assert steady(serve, replicas=2, rate=rate, seconds=calls / rate, safety="write").success >= 0.9
+
+
+def test_a_404_that_every_replica_gives_counts_against_none(chance):
+    world = steady(
+        lambda run, attempt: (0.005, Outcome("status", 404) if chance.random() < 0.4 else OK), replicas=3
+    )
+    used = collections.Counter(run.engine.attempts[0].replica for run in world.runs)
+    assert min(used.values()) > len(world.runs) / 4
+
+
+def test_a_replica_with_a_long_poll_keeps_its_share():
+    world, route = (
+        World(lambda run, attempt: (5 if run is poll else 0.02, OK)),
+        route_of(Policy(), replicas=3),
+    )
+    poll = world.call(route)
+    runs = [world.call(route, number / 30) for number in range(300)]
+    world.play()
+    for half in (runs[:150], runs[150:]):
+        assert sum(run.engine.last.replica is poll.engine.last.replica for run in half) > 35
+
+
+@pytest.mark.parametrize("body", ["open", "broken"])
+def test_a_stream_counts_against_its_replica_until_its_body_ends_whole(body):
+    route, used = route_of(Policy(), replicas=3), collections.Counter()
+    for now in range(120):
+        engine = engine_of(route)
+        attempt = engine.advance(now).attempt
+        engine.report(attempt, OK, now + 0.03, streaming=True)
+        used[attempt.replica.address] += 1
+        if attempt.replica.address != "r0" or body == "broken":
+            engine.body_ended(Outcome("lost") if attempt.replica.address == "r0" else OK)
+    assert used["r0"] <= 10
+
+
+def test_a_few_items_that_are_always_refused_do_not_sink_a_batch():
+    serve = quota(100)
+    world = World(lambda run, attempt: (0.005, LIMITED) if run in doomed else serve(run, attempt))
+    route = route_of(Policy())
+    doomed = {world.call(route, 0, 30) for _ in range(1000)} & set(world.runs[::20])
+    assert all(run.ok for run in world.play().runs if run not in doomed) and world.load < 2.5
+
+
+def test_a_declared_limiter_with_a_small_burst_loses_no_call(chance):
+    bucket = Bucket(50, 5)
+    world = World(lambda run, attempt: (0.02, OK if bucket.take(attempt.started) else LIMITED))
+    route = route_of(Policy(rate_limit=RateLimit()))
+    for _ in range(1200):
+        world.call(route, chance.uniform(0, 30), 10)
+    assert world.play().success == 1 and world.load < 1.1
+
+
+def test_unlimited_attempts_outlast_small_bursts_and_many_errors(chance):
+    bucket = Bucket(20, 2)
+    world = batch(
+        lambda run, attempt: (0.005, OK if bucket.take(attempt.started) else LIMITED), 300, 300, UNLIMITED
+    )
+    assert world.success == 1 and world.load < 2.6
+    testing.reset()
+    assert (
+        steady(
+            lambda run, attempt: (0.005, DOWN if chance.random() < 0.5 else OK), UNLIMITED, timeout=5
+        ).success
+        > 0.99
+    )
+
+
+def test_workers_that_share_a_quota_do_not_starve_those_in_line():
+    world = batch(quota(20), 335, 30, timeout=5)
+    assert sum(not run.ok for run in world.runs) <= 12

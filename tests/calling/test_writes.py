@@ -68,11 +68,11 @@ async def test_a_keyed_call_retries_a_409_with_no_hint(adapter, connect, witness
 
 
 async def test_only_a_policy_that_declares_a_call_safe_says_so_to_the_server(adapter, connect, witness):
-    await connect().write(headers={wire.REPEATABLE: "true", wire.GRACE: "5"})
+    await connect().write(headers={wire.REPEATABLE: "true", wire.SOFT_TIMEOUT: "5"})
     await connect(Policy(safety="read")).write()
     await connect({pattern(adapter, "write"): Policy(safety="idempotent")}).write()
     assert [arrival.headers.get(wire.REPEATABLE) for arrival in witness.arrivals] == [None, None, "true"]
-    assert wire.GRACE not in witness.arrivals[0].headers
+    assert wire.SOFT_TIMEOUT not in witness.arrivals[0].headers
 
 
 async def test_with_no_sdk_the_trace_is_passed_on_and_baggage_is_not(connect, witness):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hedgerow import Hedge, Policy, Retry
 from hedgerow._base.outcome import TIMEOUT
 from hedgerow._calling.check import check_chain
+from hedgerow._calling.engine import Send
 from hedgerow._cli import main
 from tests.policy.configs import config, entry, hedging, retrying
 from tests.support.engines import engine_of, route_of
@@ -49,12 +50,12 @@ def test_four_attempts_of_90_s_do_not_fit_300(check, arguments):
         ("attempt_timeout = 0.1\ntimeout = 0.45", None, 0, "450ms"),
         ("attempt_timeout = 0.1\ntimeout = 0.45\nretry.jitter = 'grpc'", None, 1, "480ms"),
         ("attempt_timeout = 90", None, 0, "270.15s"),
-        ("", None, 0, "30s (the default timeout)"),
+        ("", None, 0, "300s (the default timeout)"),
         ("", 60, 0, "60s (the deadline)"),
         ("timeout = 2", 60, 0, "2s (its timeout)"),
         ("timeout = 2", 1, 1, "its timeout of 2s does not fit the deadline of 1s"),
         ("timeout = 0.1", None, 1, "the waits alone, up to 150ms, do not fit its timeout of 100ms"),
-        ("retry = { initial_backoff = 20, max_backoff = 20 }", None, 1, "the default timeout of 30s"),
+        ("retry = { initial_backoff = 200, max_backoff = 200 }", None, 1, "the default timeout of 300s"),
         ("attempt_timeout = 1\nretry = false\nhedge.delay = 0.2", 1.2, 0, "1.2s (1 x 1s + 200ms of waits)"),
         ("attempt_timeout = 1\nretry = false\nhedge = true", 1.2, 1, "2s (2 x 1s)"),
         ("attempt_timeout = 1\nhedge.attempts = 5", 5, 1, "(5 x 1s"),
@@ -100,8 +101,8 @@ def run_engine(policy, share_of_attempt, chance, hedging=True):
 def time_out_every_attempt(engine, policy, share_of_attempt):
     now, ends = 0.0, {}
     while engine.reason is None:
-        if attempt := engine.advance(now):
-            ends[attempt] = now + policy.attempt_timeout * share_of_attempt()
+        if isinstance(step := engine.advance(now), Send):
+            ends[step.attempt] = now + policy.attempt_timeout * share_of_attempt()
         first = min(ends, key=ends.get, default=None)
         if first is None or engine.wake_at < ends[first]:
             now = engine.wake_at
@@ -119,7 +120,7 @@ retries = st.builds(
     max_backoff=times,
     multiplier=st.floats(1, 3),
     jitter=st.sampled_from(["full", "equal", "grpc"]),
-    max_wait=st.just(30) | times,
+    max_wait=st.none() | times,
 )
 hedges = st.builds(Hedge, delay=times, attempts=st.integers(2, 6))
 policies = st.builds(
@@ -134,7 +135,7 @@ def test_the_engine_reaches_the_worst_case_and_never_passes_it(policy, random):
     slowest = [run_engine(policy, lambda: 1, lambda: 1, hedging) for hedging in (True, False)]
     for seconds, attempts in [*slowest, *(run_engine(policy, random.random, random.random) for _ in "abc")]:
         assert seconds <= verdict.worst_case + 1e-6 and attempts <= verdict.attempts
-    if policy.retry is None or policy.retry.max_wait == 30:
+    if policy.retry is None or policy.retry.max_wait is None:
         assert max(slowest)[0] == pytest.approx(verdict.worst_case)
 
 

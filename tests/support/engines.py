@@ -7,7 +7,7 @@ import types
 
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import TIMEOUT
-from hedgerow._calling.engine import Engine
+from hedgerow._calling.engine import Engine, Finish, Send
 from hedgerow._calling.route import Operation, Route
 from hedgerow._policy.patterns import Match
 from hedgerow._targets.discovery import Replicas
@@ -19,9 +19,15 @@ def route_of(policy, safety="read", replicas=1, *, protocol="function", target="
     return Route(Operation("m", target, protocol, safety, replicas), Match("*", policy), target)
 
 
-def engine_of(route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, in_handler=False):
+def engine_of(
+    route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, allowance=NEVER, loop=None
+):
     caller = types.SimpleNamespace(
-        wake=wake, tenant=lambda: tenant, loop=lambda: None, holds_a_request=in_handler
+        wake=wake,
+        tenant=lambda: tenant,
+        loop=lambda: loop,
+        wait_allowance=lambda: allowance,
+        rate_limit=lambda: route.policy.rate_limit,
     )
     return Engine(route, deadline, inherited, caller)
 
@@ -41,6 +47,10 @@ class Run:
     @property
     def ok(self):
         return self.engine.reason == "ok"
+
+    @property
+    def starts(self):
+        return [attempt.started for attempt in self.engine.attempts]
 
     @property
     def seconds(self):
@@ -93,7 +103,8 @@ class World:
     def _step(self, run):
         engine = run.engine
         run.wakes += 1
-        while attempt := engine.advance(self.now):
+        while isinstance(step := engine.advance(self.now), Send):
+            attempt = step.attempt
             seconds, outcome = self._serve(run, attempt)
             end = (
                 (self.now + seconds, outcome)
@@ -101,13 +112,14 @@ class World:
                 else (attempt.expires, TIMEOUT)
             )
             self.at(end[0], self._report, run, attempt, end[1])
-        if engine.reason is not None and run.finished is None:
+        if not isinstance(step, Finish):
+            run.timer = step.until
+            if step.until < NEVER:
+                self.at(step.until + self._lateness, self._ring, run, step.until)
+        elif run.finished is None:
             run.finished = self.now
             if run.then:
                 run.then()
-        elif engine.wake_at < NEVER:
-            run.timer = engine.wake_at
-            self.at(engine.wake_at + self._lateness, self._ring, run, engine.wake_at)
 
     def _ring(self, run, instant):
         if run.timer == instant and run.finished is None:

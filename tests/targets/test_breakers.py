@@ -10,6 +10,7 @@ import pytest
 
 import hedgerow
 from hedgerow import Breaker, Policy, Retry
+from hedgerow._calling.engine import Send
 from hedgerow.adapter import Outcome, Replicas
 from hedgerow.testing import virtual_clock
 from tests.support import adapters, eventually
@@ -190,7 +191,8 @@ def test_threads_that_race_for_a_probe_all_find_the_healthy_replica():
 
     def call(_):
         engine = engine_of(route)
-        if attempt := engine.advance(time.monotonic()):
+        if isinstance(step := engine.advance(time.monotonic()), Send):
+            attempt = step.attempt
             sick = attempt.replica.address == "r0"
             engine.report(attempt, Outcome("status", 503) if sick else Outcome("ok"), time.monotonic())
         return engine.reason

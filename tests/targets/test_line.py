@@ -17,7 +17,7 @@ from tests.support.witness import DOWN, HANG, OK, Step
 
 
 def waiting(target):
-    return sum(line.waiting for line in list(target_named(target).lines.open.values()))
+    return sum(len(line.tickets) for line in list(target_named(target).lines.open.values()))
 
 
 async def test_a_batch_that_is_rate_limited_once_all_succeeds(connect, witness):
@@ -37,10 +37,9 @@ async def test_a_call_whose_turn_never_comes_gives_the_last_real_answer(connect,
 
 
 async def test_each_credential_has_its_own_line(connect, witness):
-    witness.script(Step("rate_limited", wait=20))
-    client = connect(Policy(timeout=5, rate_limit=RateLimit()))
+    client = connect(Policy(timeout=5, rate_limit=RateLimit(rate=0.1)))
     answers = [(await client.read(headers={"x-api-key": key})).answer for key in ("ash", "elm", "ash")]
-    assert answers[:2] == ["rate_limited", "ok"] and witness.count == 2
+    assert answers[:2] == ["ok", "ok"] and witness.count == 2
 
 
 async def test_a_known_rate_is_paced(connect, witness):
@@ -50,7 +49,7 @@ async def test_a_known_rate_is_paced(connect, witness):
     assert witness.arrivals[-1].at - started >= 5 / 20
 
 
-async def test_a_patient_call_outlasts_its_budget(connect, witness):
+async def test_unlimited_attempts_outlast_the_budget(connect, witness):
     witness.script(*[DOWN] * 4)
     policy = Policy(timeout=20, retry=Retry(attempts=None), budget=hedgerow.Budget(reserve=0))
     assert (await connect(policy).read()).answer == "ok" and witness.count == 5
@@ -130,7 +129,7 @@ def test_a_loop_that_no_longer_runs_holds_up_nobody(fate):
     del tasks
     gc.collect()
     lines = target_named("vendor").lines.open
-    asyncio.run(eventually(lambda: not any(line.members for line in list(lines.values()))))
+    asyncio.run(eventually(lambda: not any(line.tickets for line in list(lines.values()))))
 
 
 async def test_closing_a_client_ends_its_async_calls_that_wait():

@@ -170,7 +170,7 @@ async def test_a_deadline_is_not_blamed_for_a_wait_over_max_wait(
     connect, witness, spans, timeout, wait, source
 ):
     witness.script(Step("unavailable", wait=wait))
-    await connect(Policy(timeout=timeout)).read()
+    await connect(Policy(timeout=timeout, retry=Retry(max_wait=30))).read()
     assert spans.reasons == ["deadline"]
     assert spans.calls[0].attributes.get("hedgerow.deadline.source") == source
 

@@ -61,7 +61,7 @@ async def test_the_state_of_the_budget_replicas_and_line(
 
     other.script(then=Step("rate_limited", wait=20))
     waiting = asyncio.create_task(client.read())
-    await eventually(lambda: rows(client.client, call)["line"].startswith("1 waiting (rate_limit), held for"))
+    await eventually(lambda: rows(client.client, call)["line"] == "1 waiting (rate_limit)")
     waiting.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await waiting

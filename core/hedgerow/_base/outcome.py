@@ -136,6 +136,7 @@ class GiveUp(NamedTuple):
     status: Status | None = None  # of the last answer
     attempts: int = 0
     may_have_run: bool = False  # some attempt, whatever the last answer says of its own
+    declined_to_wait: bool = False  # for longer than is reasonable, though no deadline forbade it
 
 
 _MARK = "_hedgerow_give_up"

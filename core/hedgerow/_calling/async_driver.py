@@ -39,6 +39,8 @@ async def run_async(call: Call[AsyncSender]) -> Any:
                     await call.sender.discard(value)
             elif engine.reason is None:
                 await _sleep(call)
+        for value in call.needless_replies() if engine.reason != "ok" else ():
+            await call.sender.discard(value)
     except GeneratorExit:  # its loop was closed under it, and the collector has found it
         from_finalizer(call.abandon)
         raise

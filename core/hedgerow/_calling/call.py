@@ -11,12 +11,14 @@ from hedgerow._base.errors import DeadlineExceeded
 from hedgerow._base.outcome import CANCELLED, GiveUp, Outcome, StopReason
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.client import Client
-from hedgerow._calling.engine import Engine
+from hedgerow._calling.engine import Engine, Send, Step
 from hedgerow._calling.fallback import falls_back
 from hedgerow._calling.giving_up import WRITES, announce, summarize, unsent_error
 from hedgerow._calling.limits import Limits
 from hedgerow._calling.sender import AsyncSender, Description, Failure, Reply, Sender
 from hedgerow._calling.spans import CallTelemetry
+from hedgerow._calling.waits import Wait
+from hedgerow._policy.settings import RateLimit
 from hedgerow._runtime.scope import current_scope
 from hedgerow._runtime.waiter import Waiter
 from hedgerow._targets.tenants import tenant_of
@@ -33,14 +35,22 @@ class _Caller(Waiter):
     """What the engine asks of a call that has to wait in line. It holds no reference to the call."""
 
     sender: Sender
+    limits: Limits
+    routing: tuple[Client, Description, Any]  # with the changes of `override` blocks
     named_tenant: tuple[Hashable] | None = None
-    holds_a_request = False
 
     def tenant(self) -> Hashable:
         return self.named_tenant[0] if self.named_tenant else tenant_of(self.sender.request_headers(), None)
 
     def loop(self) -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop() if isinstance(self.sender, AsyncSender) else None
+
+    def wait_allowance(self) -> float:
+        return self.limits.wait_allowance
+
+    def rate_limit(self) -> RateLimit | None:
+        client, description, changes = self.routing
+        return client.route(description.operation, description.path, changes).policy.rate_limit
 
 
 @final
@@ -57,11 +67,7 @@ class Call(Generic[AnySender]):
         sender: What sends its attempts.
     """
 
-    __slots__ = (
-        *("client", "description", "sender", "route", "limits", "waiter", "attempts", "engine", "key"),
-        *("policy", "service_config", "wait_for_ready"),
-        *("hop", "_observer", "ended"),
-    )
+    _step: Step | None = None  # the engine's latest
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
         scope = current_scope.get() if client.automatic is None else client.automatic.scope_for(sender)
@@ -80,7 +86,7 @@ class Call(Generic[AnySender]):
         self.wait_for_ready = route.wait_for_ready
         self.limits = Limits(description, route, scope, now)
         self.waiter = waiter = _Caller()
-        waiter.sender = sender
+        waiter.sender, waiter.limits, waiter.routing = sender, self.limits, (client, description, changes)
         self.key: str | None = None
         self._observer: CallTelemetry | None = None
         self.ended = False
@@ -91,8 +97,6 @@ class Call(Generic[AnySender]):
             inherited += hop.previous_attempts
         if route.policy.rate_limit is not None:  # its `by` is the user's code, which may raise
             waiter.named_tenant = (tenant_of(sender.request_headers(), route.policy.rate_limit),)
-        if hop is not None:
-            waiter.holds_a_request = hop.holds_a_request()
         self.engine = Engine(route, self.limits.deadline, inherited, waiter)
         if description.body != "memory":
             self.engine.unhedged, self.engine.replayable = "body", description.body == "rewindable"
@@ -135,9 +139,10 @@ class Call(Generic[AnySender]):
     def start_attempt(self) -> LiveAttempt | None:
         if self.engine.attempts:
             self.refresh()
-        state = self.engine.advance(clock.now())
-        if state is None:
+        self._step = step = self.engine.advance(clock.now())
+        if not isinstance(step, Send):
             return None
+        state = step.attempt
         attempt = self.attempts[state.number] = LiveAttempt(self, state)
         if self.hop is not None:
             self.hop.sent(self.route.effect)
@@ -164,9 +169,10 @@ class Call(Generic[AnySender]):
             attempt.error = result.error
         if outcome.result != "ok":
             self.refresh()
-        engine.report(attempt.state, outcome, now := clock.now())
+        streaming = isinstance(result, Reply) and result.streaming
+        engine.report(attempt.state, outcome, now := clock.now(), streaming=streaming)
         answers = engine.last is attempt.state and (engine.reason == "ok" or not falls_back(self))
-        if answers and isinstance(result, Reply) and result.streaming:
+        if answers and streaming:
             attempt.responded()
             attempt.unfinished = [None]
         elif self._observer is not None:
@@ -174,16 +180,13 @@ class Call(Generic[AnySender]):
         if engine.reason is None and not engine.running:
             failure = failure_name(self.route.operation.protocol, outcome, attempt.error)
             log.retrying(self.subject(), attempt.number, attempt.replica, failure, engine.wake_at - now)
-        return [] if answers and len(self.attempts) == 1 else self._needless_replies()
+        return [] if answers and len(self.attempts) == 1 else self.needless_replies()
 
     def pause(self) -> float:
-        """The seconds until the engine next wants to advance."""
-        engine = self.engine
-        # A virtual clock skips a wait for an instant, and not one for other attempts or calls.
-        skippable = not engine.running and not (
-            engine.turn and engine.turn.waiting and not engine.turn.keeps_time
-        )
-        seconds = clock.wait_until(engine.wake_at) if skippable else engine.wake_at - clock.now()
+        """After `start_attempt` gave none: the seconds until the engine next wants to advance."""
+        if not isinstance(wait := self._step, Wait):
+            return 0.0
+        seconds = clock.wait_until(wait.until) if wait.skippable else wait.until - clock.now()
         return min(max(seconds, 0.0), LONGEST)
 
     def abandon(self) -> list[Any]:
@@ -236,6 +239,7 @@ class Call(Generic[AnySender]):
         elif ending is not None:
             outcome = ending
         attempt.state.outcome = outcome
+        self.engine.body_ended(outcome)
         if outcome.result == "cancelled":
             reason = "cancelled"
         elif attempt.error is not None:
@@ -246,22 +250,17 @@ class Call(Generic[AnySender]):
 
     # The end
 
-    def _needless_replies(self) -> list[Any]:
+    def needless_replies(self) -> list[Any]:
         """A failed reply is kept while the call may yet answer with it, unless it holds a connection."""
         engine, values = self.engine, []
-        wanted = (engine.last,) if engine.reason else (engine.latest_failure, engine.first_in_doubt)
         for attempt in [each for each in self.attempts.values() if each.state not in engine.running]:
-            reply = attempt.reply
-            if (
-                reply is not None
-                and not attempt.unfinished
-                and (reply.streaming or attempt.state not in wanted)
-            ):
+            reply, wanted = attempt.reply, engine.may_answer_with(attempt.state)
+            if reply is not None and not attempt.unfinished and (reply.streaming or not wanted):
                 values.append(reply.value)
                 attempt.reply = None
-                if attempt.state in wanted:
+                if wanted:
                     attempt.error = self.sender.status_error(reply.value)
-            if attempt.state not in wanted:
+            if not wanted:
                 del self.attempts[attempt.number]
         return values
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hedgerow._base.clock import NEVER
+from hedgerow._calling.limits import LONGEST_WAIT
 from hedgerow._calling.route import Operation, Route
 from hedgerow._calling.sender import DEFAULT_TIMEOUT
 from hedgerow._policy.backoff import backoff
@@ -70,14 +71,14 @@ def _handed_down(name: str, policies: Mapping[str, Policy]) -> Iterator[Limit]:
 
 def _backoffs(retry: Retry, attempts: int) -> tuple[int, float]:
     """How many of the attempts can start, and the longest that the waits between them take in all."""
-    total = 0.0
+    total, max_wait = 0.0, NEVER if retry.max_wait is None else retry.max_wait
     for number in range(1, attempts):
-        if backoff(retry, number, 0.0) > retry.max_wait:
+        if backoff(retry, number, 0.0) > max_wait:
             return number, total
         if number > _COUNTED_WAITS:
             longest = max(backoff(retry, number, 1.0), backoff(retry, attempts - 1, 1.0))
-            return attempts, total + (attempts - number) * min(longest, retry.max_wait)
-        total += min(backoff(retry, number, 1.0), retry.max_wait)
+            return attempts, total + (attempts - number) * min(longest, max_wait)
+        total += min(backoff(retry, number, 1.0), max_wait)
     return attempts, total
 
 
@@ -133,14 +134,13 @@ def _judge(match: Match, given: Limit | None, outer: Limit | None) -> Verdict:
     too_long = own and outer and own.seconds >= outer.seconds
     if too_long:
         problems.append(f"{own} is not shorter than {outer}")
-    if route.patient:
+    if route.unlimited_attempts:
         assert route.retry is not None
         # It fits by definition: it stops when its time does.
         default = Limit(DEFAULT_TIMEOUT, "the default timeout") if route.has_default_timeout else None
         last_attempt = route.attempt_timeout if route.attempt_timeout < NEVER else 0.0
-        unlimited = Limit(
-            route.retry.max_wait + 2 * last_attempt, "max_wait, and its first and last attempts"
-        )
+        waiting = LONGEST_WAIT if route.retry.max_wait is None else route.retry.max_wait
+        unlimited = Limit(waiting + 2 * last_attempt, "the longest wait, and its first and last attempts")
         worst_case, formula = limit or default or unlimited
         waits = worst_case
     elif route.attempt_timeout < NEVER:

@@ -72,16 +72,16 @@ def call_failure(
     attributes: dict[str, Any] = {}
     if (failure := failure_name(call.route.operation.protocol, outcome, error)) is not None:
         attributes["error.type"] = failure
-    if reason == "deadline" and call.engine.deadline < NEVER and not _over_max_wait(call.route, outcome):
+    if reason == "deadline" and call.engine.deadline < NEVER and not declined_to_wait(call, outcome):
         attributes["hedgerow.deadline.source"] = call.limits.source
     return attributes
 
 
-def _over_max_wait(route: Route, outcome: Outcome | None) -> bool:
-    """The server asked for a wait that no longer deadline would have allowed."""
-    if outcome is None or outcome.wait is None or route.retry is None:
-        return False
-    return outcome.wait > route.retry.max_wait
+def declined_to_wait(call: "AnyCall", outcome: Outcome | None) -> bool:
+    """For a call that ended for lack of time: whether no limit of its caller's stood in the way."""
+    if call.engine.waits is not None and call.engine.waits.declined:
+        return True
+    return call.limits.source == "default" and outcome is not None and not outcome.out_of_time
 
 
 def skipped_hedge(call: "AnyCall") -> str | None:

@@ -116,12 +116,12 @@ def _state(route: Route, now: float) -> Iterator[tuple[str, str]]:
     yield "budget", left + wording.budget(route.policy)
 
     lines = list(route.target.lines.open.values())
-    for cause in sorted({line.cause for line in lines}):
-        waiting = sum(line.waiting for line in lines if line.cause is cause)
-        held = max(line.held_until for line in lines if line.cause is cause) - now
-        hold = f", held for {duration(round(held, 3))}" if held > 0 else ""
-        yield "line", f"{waiting} waiting ({cause.name}){hold}"
-    if not lines:
+    for cause in sorted({line.key.cause for line in lines if line.tickets}):
+        yield (
+            "line",
+            f"{sum(len(line.tickets) for line in lines if line.key.cause == cause)} waiting ({cause})",
+        )
+    if not any(line.tickets for line in lines):
         yield "line", "no call waits"
 
     replicas = route.replicas()
@@ -132,9 +132,7 @@ def _state(route: Route, now: float) -> Iterator[tuple[str, str]]:
     for troubles, replica in troubled[:_REPLICAS_SHOWN]:
         text = f"{replica.address}: {', '.join(troubles) or 'in use'}"
         if replicas[1:]:  # an only replica is not measured
-            # The balancer lets an idle replica's figure fade, which would make a hung one look quick.
-            seconds = max(replica.peak, replica.latency(now))
-            text += f"; {replica.in_flight} in flight, latency {duration(round(seconds, 3))}"
+            text += f"; {replica.in_flight} in flight, latency {duration(round(replica.latency, 3))}"
         yield "replica", text
     if not replicas or replicas[_REPLICAS_SHOWN:]:
         yield "replica", f"and {len(replicas) - _REPLICAS_SHOWN} more" if replicas else "no address is known"

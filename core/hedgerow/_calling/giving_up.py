@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 from hedgerow._base import clock
 from hedgerow._base.errors import CircuitOpen, DeadlineExceeded
 from hedgerow._base.outcome import UNAVAILABLE, GiveUp, Outcome, StopReason, Trouble, add_note, mark
-from hedgerow._calling.endings import blames_the_caller, call_failure
-from hedgerow._targets.line import CONNECTION
+from hedgerow._calling.endings import blames_the_caller, call_failure, declined_to_wait
 from hedgerow._telemetry import log
 
 if TYPE_CHECKING:
@@ -26,8 +25,8 @@ def unsent_error(call: "AnyCall", reason: StopReason) -> Exception:
     """For a call that made no attempt."""
     kind = CircuitOpen if reason in _NOT_SENT else DeadlineExceeded
     late = "the deadline passed before the attempt could start"
-    if (turn := call.engine.turn) is not None:
-        late = _NO_CONNECTION if turn.latest_cause is CONNECTION else _NO_TURN
+    if (waits := call.engine.waits) is not None and waits.cause is not None:
+        late = _NO_CONNECTION if waits.cause == "connection" else _NO_TURN
     return call.sender.own_error(kind, _NOT_SENT.get(reason, late).format(call.route.target.name))
 
 
@@ -45,6 +44,7 @@ def summarize(call: "AnyCall", reason: StopReason, outcome: Outcome | None) -> G
         status=outcome.status if outcome else None,
         attempts=len(attempts),
         may_have_run=not all(each.outcome and each.outcome.did_nothing for each in attempts),
+        declined_to_wait=reason == "deadline" and declined_to_wait(call, outcome),
     )
 
 

@@ -1,7 +1,9 @@
 """The engine's record of an attempt, and what the attempt teaches its target."""
 
+import dataclasses
 from typing import Literal
 
+from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Outcome
 from hedgerow._calling.route import Route
 from hedgerow._targets.replica import Replica
@@ -14,36 +16,21 @@ _QUICK_LOSS = 1.0
 _QUICK = 0.25
 
 
+@dataclasses.dataclass(eq=False, slots=True)
 class AttemptState:
-    __slots__ = (
-        *("number", "kind", "replica", "previous", "started", "limit", "expires", "waiting_since"),
-        *("outcome", "healthy", "epoch", "responded_at", "ended_at"),
-    )
-
-    def __init__(
-        self,
-        number: int,
-        kind: Kind,
-        replica: Replica,
-        previous: int,
-        now: float,
-        limit: float,
-        deadline: float,
-    ) -> None:
-        self.number = number
-        self.kind = kind
-        self.replica = replica
-        self.previous = previous  # earlier attempts, here or above
-        self.started = now
-        self.limit = limit  # its own, which the call's deadline may cut short
-        self.expires = limit if limit < deadline else deadline
-        # Since when it has waited for the server. None while it waits on our own side.
-        self.waiting_since: float | None = now
-        self.outcome: Outcome | None = None
-        self.healthy: bool | None = None
-        self.epoch: int | None = None  # of its replica's breaker; None if the target had no choice
-        self.responded_at: float | None = None
-        self.ended_at = now
+    number: int
+    kind: Kind
+    replica: Replica
+    epoch: int | None  # of its replica's breaker; None if the target had no choice
+    previous: int  # earlier attempts, here or above
+    started: float
+    limit: float  # its own
+    expires: float  # that, or the call's deadline if it is sooner
+    waiting_since: float | None  # for the server; None while it waits on our own side
+    ended_at: float = NEVER
+    responded_at: float | None = None
+    outcome: Outcome | None = None
+    healthy: bool | None = None  # what it tells its replica's breaker
 
     def nearly_expired(self, now: float) -> bool:
         """Each server below keeps back a little time, so its own timeout arrives a little early."""
@@ -61,8 +48,8 @@ class AttemptState:
             outcome.out_of_time or (cut and self.server_time(self.ended_at) > _QUICK_LOSS)
         )
 
-    def was_a_blip(self, route: Route) -> bool:
-        """A quick failure with no sign of overload."""
+    def failed_quickly(self, route: Route) -> bool:
+        """And with no sign of overload, so that it is likely to be a random error."""
         outcome = self.outcome
         assert outcome is not None
         return (
@@ -76,26 +63,29 @@ def learn_from_success(route: Route, attempt: AttemptState, now: float) -> None:
     attempt.healthy = True
     usual = target.usual_latency or seconds  # a race loses one sample
     target.usual_latency = usual * 1.1 if seconds > usual else usual / 1.1
+    target.lines.served_at = now
+    target.lines.in_flight -= 1
     if route.budget is not None:
         route.budget.succeeded(now)
     for latency in route.latencies:
         latency.answered(seconds)
+
+
+def learn_from_body(route: Route, attempt: AttemptState, ending: Outcome) -> None:
+    """A success is in flight at its replica until its body ends, and counts as one only if that is whole."""
     if attempt.epoch is not None:
-        target.release(attempt.replica, seconds, True, now)
-    lines = target.lines
-    lines.served_at = now
-    lines.under_way -= 1
-    if lines.open:
-        lines.succeeded(now)
+        whole = ending.result in ("ok", "cancelled", "local")  # the last two are the caller's doing
+        route.target.release(
+            attempt.replica, whole, (attempt.responded_at or attempt.ended_at) - attempt.started
+        )
 
 
 def learn_from_failure(route: Route, attempt: AttemptState, outcome: Outcome, now: float) -> None:
     """Also for an attempt that was cancelled."""
     cancelled = outcome.result == "cancelled"
-    route.target.lines.under_way -= 1
-    if outcome.out_of_time or cancelled:
-        for latency in route.latencies:
-            latency.unanswered(now - attempt.started)
+    route.target.lines.in_flight -= 1
+    if route.hedge_latency is not None and (outcome.out_of_time or cancelled):
+        route.hedge_latency.unanswered(now - attempt.started)
     # A limit that the engine does not know of, such as a client library's, may have cut it short.
     expired = attempt.nearly_expired(now)
     had = attempt.server_time(now if outcome.result == "timeout" and not expired else attempt.expires)
@@ -108,7 +98,8 @@ def learn_from_failure(route: Route, attempt: AttemptState, outcome: Outcome, no
     if blamed:
         attempt.healthy = False
     if attempt.epoch is not None:
-        # Any answer but a fault shows that the replica is there, though not that its breaker may close.
-        answered = outcome.result == "status" and not (outcome.server_fault or outcome.out_of_time)
-        healthy = True if answered and not outcome.rate_limited else attempt.healthy
-        route.target.release(attempt.replica, attempt.server_time(now), healthy, now)
+        # An attempt that was cut short shows only that its answer would have taken longer.
+        seconds = attempt.server_time(now)
+        slow = (outcome.out_of_time or cancelled) and seconds > attempt.replica.latency
+        ours = cancelled or outcome.result == "local" or attempt.waiting_since is None
+        route.target.release(attempt.replica, None if ours else False, seconds if slow else None)

@@ -10,7 +10,7 @@ from hedgerow._runtime.scope import Scope
 from hedgerow._telemetry.log import LIMITS
 
 # All that a call waits between its attempts, unless its user gave it a time to wait in.
-_LONGEST_WAIT = 30.0
+LONGEST_WAIT = 30.0
 # What it may always wait, however short the client library's timeout, or the time left of its request.
 _SHORTEST_WAIT, _SHORTEST_WAIT_IN_A_REQUEST = 5.0, 2.0
 
@@ -80,7 +80,7 @@ class Limits:
             return NEVER
         if hop is not None and hop.has_time_to_wait and not scope.detached:
             return NEVER
-        seconds, retry = _LONGEST_WAIT, route.policy.retry
+        seconds, retry = LONGEST_WAIT, route.policy.retry
         if route.policy.rate_limit is not None or (retry is not None and retry.attempts is None):
             return seconds
         if given := description.timeout or description.library_timeout:
@@ -96,7 +96,7 @@ class Limits:
         given = self._description.library_timeout or NEVER
         if self.source != "default" or given < DEFAULT_TIMEOUT or not self._route.has_default_timeout:
             return False
-        return self._started < self.current.soft < now or now - self._started > _LONGEST_WAIT
+        return self._started < self.current.soft < now or now - self._started > LONGEST_WAIT
 
     def headers(self, attempt: AttemptState) -> dict[str, str]:
         now, (hard, _, soft, _) = clock.now(), self.current

@@ -80,7 +80,7 @@ class CallMetrics:
             metrics.fallbacks.add(1, own, within)
         if skipped := endings.skipped_hedge(call):
             metrics.hedges_skipped.add(1, own | {"hedgerow.hedge.skip_reason": skipped}, within)
-        for cause, waited in engine.turn.waits.items() if engine.turn else ():
+        for cause, waited in engine.waits.in_line.items() if engine.waits else ():
             metrics.line_wait.record(waited, own | {"hedgerow.line.cause": cause}, within)
 
     def _bounded(self, result: Labels) -> Labels:

@@ -73,14 +73,6 @@ def _stays_inside(operation: Operation) -> bool:
 class Route:
     """Shared between calls. `overridden` names the settings that an `override` block gave."""
 
-    __slots__ = (
-        *("operation", "inner_layers", "pattern", "policy", "a6", "target", "name", "retry", "hedge"),
-        *("non_fatal", "exact_pushback", "patient", "wait_for_ready", "attempts", "fallback", "timeout"),
-        *("attempt_timeout", "first_response", "has_default_timeout", "fair_time", "budget", "hedge_latency"),
-        *("tail_latency", "latencies", "discovery", "sole_replica", "_replicas", "safety", "safety_stated"),
-        *("declared_repeatable", "idempotent_by_method", "effect", "safety_fix", "baggage"),
-    )
-
     def __init__(
         self, operation: Operation, match: Match, target: str, overridden: frozenset[str] = frozenset()
     ) -> None:
@@ -101,8 +93,8 @@ class Route:
         self.hedge = hedge = policy.hedge if self.safety == "read" and not stream else None
         self.non_fatal = a6.non_fatal if a6 and policy.hedge else None
         self.exact_pushback = isinstance(retry, A6Retry)
-        self.patient = retry is not None and retry.attempts is None
-        self.wait_for_ready = a6.wait_for_ready if a6 else self.patient or None
+        self.unlimited_attempts = retry is not None and retry.attempts is None
+        self.wait_for_ready = a6.wait_for_ready if a6 else self.unlimited_attempts or None
         counted_hedge = hedge if self.non_fatal is None else policy.hedge
         retries = (retry.attempts or MOST_ATTEMPTS) if retry else 1
         self.attempts = max(retries, counted_hedge.attempts if counted_hedge else 1)
@@ -129,8 +121,8 @@ class Route:
         if hedge and hedge.delay is None:
             self.hedge_latency = self.target.latency(key, hedge.percentile)
         if stated == "auto" and not stream and self.safety != "write" and not self.idempotent_by_method:
-            self.tail_latency = self.target.latency(key, _AUTO_PERCENTILE)
-        self.latencies = tuple(filter(None, {self.hedge_latency, self.tail_latency}))
+            self.tail_latency = self.target.latency((key, "timeout"), _AUTO_PERCENTILE)
+        self.latencies = tuple(filter(None, (self.hedge_latency, self.tail_latency)))
 
         only = operation.target if operation.protocol == "http" else target  # an origin is an address
         self.discovery = operation.replicas or Replicas([only if only.isprintable() else repr(only)])
@@ -138,7 +130,7 @@ class Route:
         # Where every attempt goes, if there is nothing to choose or to wait for.
         self.sole_replica: Replica | None = None
         fixed = self.discovery.fixed and len(self.discovery.addresses) == 1
-        if fixed and not (policy.breaker or policy.rate_limit or self.patient):
+        if fixed and not (policy.breaker or policy.rate_limit or self.unlimited_attempts):
             (self.sole_replica,) = self.replicas()
 
     def _work_out_safety(self, match: Match, overridden: frozenset[str]) -> None:

@@ -150,6 +150,6 @@ def _ending(
         attributes.pop("error.type", None)
     if engine.unhedged is not None and (skipped := endings.skipped_hedge(call)):
         attributes["hedgerow.hedge.skip_reason"] = skipped
-    if engine.turn is not None and engine.turn.waits:
-        attributes["hedgerow.line.wait"] = sum(engine.turn.waits.values())
+    if engine.waits is not None and engine.waits.in_line:
+        attributes["hedgerow.line.wait"] = sum(engine.waits.in_line.values())
     return attributes

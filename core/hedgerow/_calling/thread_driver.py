@@ -73,6 +73,8 @@ def _sleep(call: Call[BlockingSender], seconds: float) -> None:
 
 
 def _deliver(call: Call[BlockingSender]) -> Any:
+    for value in call.needless_replies():
+        call.sender.discard(value)
     try:
         return call.result()
     except Exception as error:

@@ -1,13 +1,9 @@
 """How long to wait before the next attempt. `chance` is a random number in [0, 1)."""
 
-import math
-
 from hedgerow._policy.settings import Retry
 
 # A rate limiter that names no wait is unlikely to relent within milliseconds.
-RATE_LIMIT_BACKOFF = 1.0
-_FIRST_PROBE, _LATEST_PROBE = 0.05, 1.0
-_LATE_TIMER = 0.05
+_RATE_LIMIT_BACKOFF = 1.0
 
 # The share of the ceiling that each kind of jitter starts at, and the share that it spans.
 _JITTER = {"full": (0.0, 1.0), "equal": (0.5, 0.5), "grpc": (0.8, 0.4)}
@@ -27,21 +23,9 @@ def backoff(retry: Retry, retry_number: int, chance: float) -> float:
 
 
 def rate_limit_backoff(retry: Retry, retry_number: int) -> float:
-    """The least wait after a 429 with no hint."""
-    initial = max(retry.initial_backoff, RATE_LIMIT_BACKOFF)
-    return _ceiling(initial, retry.multiplier, retry_number, max(retry.max_backoff, RATE_LIMIT_BACKOFF))
-
-
-def rate_limit_waits(retry: Retry, hint: float | None, retries: int) -> float:
-    """The longest that one call alone would wait over its retries, if each were rate limited."""
-    waits = (rate_limit_backoff(retry, n + 1) if hint is None else hint for n in range(min(retries, 100)))
-    return sum(above(wait, math.inf, 1.0) + _LATE_TIMER for wait in waits)
-
-
-def probe_backoff(retry: Retry, probe_number: int, chance: float) -> float:
-    """Many calls wait behind one probe, so it is cheap, and never long in coming."""
-    initial = max(retry.initial_backoff, _FIRST_PROBE)
-    return _ceiling(initial, 2, probe_number, max(initial, _LATEST_PROBE)) * (0.5 + chance / 2)
+    """The wait after a 429 with no hint."""
+    initial = max(retry.initial_backoff, _RATE_LIMIT_BACKOFF)
+    return _ceiling(initial, retry.multiplier, retry_number, max(retry.max_backoff, _RATE_LIMIT_BACKOFF))
 
 
 def above(least: float, room: float, chance: float) -> float:

@@ -43,12 +43,12 @@ class Retry:
     """When to try again.
 
     Args:
-        attempts: How many, the first included. None tries until the deadline, or for `max_wait` without one.
+        attempts: How many, the first included. None tries for as long as the call may wait.
         initial_backoff: The ceiling of the first wait, in seconds.
         max_backoff: The highest ceiling of any wait, in seconds.
         multiplier: How much the ceiling grows with each retry.
         jitter: A wait is 0 to 1 times its ceiling ("full"), 0.5 to 1 ("equal") or 0.8 to 1.2 ("grpc").
-        max_wait: A longer wait ends the call. It is also all that a call with no deadline waits in line.
+        max_wait: A longer wait ends the call. None leaves that to the call's time limits.
         on: The gRPC codes and HTTP statuses to retry, in place of the default ones.
     """
 
@@ -57,7 +57,7 @@ class Retry:
     max_backoff: float = 2.0
     multiplier: float = 2.0
     jitter: Jitter = "full"
-    max_wait: float = 30.0
+    max_wait: float | None = None
     on: Collection[int | str | enum.Enum] | None = None
 
     def __post_init__(self) -> None:
@@ -67,7 +67,8 @@ class Retry:
         check_number("Retry.max_backoff", self.max_backoff)
         self._check_multiplier()
         check_choice("Retry.jitter", self.jitter, Jitter)
-        check_number("Retry.max_wait", self.max_wait)
+        if self.max_wait is not None:
+            check_number("Retry.max_wait", self.max_wait)
         if self.on is not None:
             if isinstance(self.on, str | bytes) or not isinstance(self.on, Iterable):
                 raise ConfigError(f"Retry.on must be a list of statuses, not {self.on!r}")

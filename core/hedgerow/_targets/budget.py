@@ -45,7 +45,7 @@ class BudgetAccount:
     def failed(self) -> None:
         """A failure only fails to earn."""
 
-    def withdraw(self, now: float, *, optional: bool = False) -> bool:
+    def withdraw(self, now: float, *, optional: bool = False, credit: float = 0.0) -> bool:
         with self._lock:
             allowance = self._allowance(now)
             # What only saves time, such as a hedge, leaves half for the retries that save calls.
@@ -89,10 +89,13 @@ class AdaptiveAccount(BudgetAccount):
         most = self._ratio * self._window.good + settings.reserve
         self._balance = min(self._balance + earned + renewal * min(windows, 1e9), most)
 
-    def withdraw(self, now: float, *, optional: bool = False) -> bool:
+    def withdraw(self, now: float, *, optional: bool = False, credit: float = 0.0) -> bool:
+        """It may be overdrawn by `credit`. The other accounts are ceilings, and give none."""
         with self._lock:
             half = self._allowance(now) / 2
-            if self._balance < 1 or (optional and max(self._window.bad, 2 * half - self._balance) + 1 > half):
+            if self._balance + credit < 1 or (
+                optional and max(self._window.bad, 2 * half - self._balance) + 1 > half
+            ):
                 return False
             self._window.add(now, bad=1)
             self._balance -= 1
@@ -106,7 +109,7 @@ class AdaptiveAccount(BudgetAccount):
     def left(self, now: float) -> float:
         with self._lock:
             self._count(now)
-            return self._balance
+            return max(self._balance, 0.0)
 
 
 class ThrottleAccount:
@@ -131,7 +134,7 @@ class ThrottleAccount:
         with self._lock:
             self._tokens = max(self._tokens - 1000, 0)
 
-    def withdraw(self, now: float, *, optional: bool = False) -> bool:
+    def withdraw(self, now: float, *, optional: bool = False, credit: float = 0.0) -> bool:
         return self._tokens > self._full / 2
 
     def refund(self, paid_at: float) -> None:

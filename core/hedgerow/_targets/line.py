@@ -1,216 +1,267 @@
 """Where calls wait their turn at a dependency that refuses them. No I/O and no clock of its own.
 
-A line works in rounds. It is held for the wait that the dependency asked for; then one call goes; each
-success widens the window of calls that may be under way; and a refusal narrows it and ends the round.
-Whatever is under way when a quota runs out is refused, so the window also narrows where the last round ended.
-
-An event loop may be blocked, stopped or closed while its calls wait. So the first call of each loop keeps
-time, as does the first of those that use none. The others sleep until they are woken.
+- A line paces; it never holds. Each call first sits out its own wait, and only then enters the queue.
+  `Pace` says how far apart the turns are.
+- Only the head of a queue keeps time. The others sleep until they are woken, so waiting costs no CPU.
+- An event loop may be blocked, stopped or closed while its calls wait. So each loop has its own queue, as do
+  the calls that use none, and turns are given out only by a call of the same queue, which is plainly running.
+- One lock, that of `Lines`, guards everything here. Nothing outside changes a line or a ticket.
 """
 
 import asyncio
-import bisect
-import itertools
+import dataclasses
 import math
-import operator
+import threading
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Literal, NamedTuple
 
-Loop = asyncio.AbstractEventLoop | None
+from hedgerow._targets.pace import SLOWEST, Pace
 
-# How far a paced line may catch up after a late timer.
-CATCH_UP = 0.05
-# A refusal quarters the window.
-_NARROWING = 0.25
-# A wait that the dependency did not name is halved at most this often.
-_MOST_HALVINGS = 6
+Loop = asyncio.AbstractEventLoop | None
+Cause = Literal["rate_limit", "outage", "connection"]
+
+MOST_LINES = 1024
+LONGEST_LINE = 20_000
+
 # Quotas are commonly counted by the minute, so one that served a call this recently may yet refill.
 _QUOTA_WINDOW = 65.0
+# A line stops pacing this long after the end of the last wait that it heard of.
+_CALM = 10.0
+# How far a line may catch up after a late timer.
+_CATCH_UP = 0.05
+# The head of one queue gives the head of another this long to take a turn that it has waited longer for.
+_GIVE_WAY = 0.005
+# This many refusals in a row, with no call admitted for `SLOWEST` seconds, are a ban.
+_BAN = 5
 
 
-class Cause(NamedTuple):
-    """What a line waits for, and how boldly it lets calls go."""
-
-    name: Literal["rate_limit", "outage", "connection"]
-    widening: float  # for each success
-    # Refusals come quickly, so a call that has been under way for longer than this has been let in.
-    least_doubt: float
+class LineKey(NamedTuple):
+    cause: Cause
+    owner: Hashable = None  # the tenant of a rate limit, or the replicas of a connection
+    spacing: float = 0.0  # the least seconds between two turns
 
 
-RATE_LIMIT = Cause("rate_limit", 0.2, 0.05)
-OUTAGE = Cause("outage", 1.0, 1.0)
-CONNECTION = Cause("connection", math.inf, 1.0)
-
-
-class Refusal(NamedTuple):
-    wait: float
-    latency: float = 0.0
-    guessed: bool = False  # the wait is ours, for want of a hint
-
-
-_numbers = itertools.count()
-_by_place = operator.attrgetter("place")
-
-
+@dataclasses.dataclass(eq=False, slots=True)
 class Ticket:
-    """One call's membership of a line. `wake` asks the call to `poll` again, and must not block."""
+    """One wait of one call."""
 
-    def __init__(self, line: "Line", wake: Callable[[], None], loop: Loop, interval: float) -> None:
-        self.line = line
-        self.wake = wake
-        self.loop = loop
-        self.rounds = math.inf  # how many it sits through with no success
-        self.interval = interval  # the seconds that it keeps the next call back
-        self.joined_in, self.released_in = line.full_rounds, line.round
-        self.not_before = math.inf  # when its own wait ends
-        self.place = (math.inf, 0)  # as a rule that instant, and its number
-        self.one_too_many = False  # it was refused in a round that let others in
-        self.asks_at = math.inf
-        self.useless_from = math.inf  # its call cannot use a turn that comes after this instant
-        self.state: Literal["outside", "waiting", "released", "sent"] = "outside"
-
-    @property
-    def exhausted(self) -> bool:
-        line = self.line
-        return line.full_rounds - max(self.joined_in, line.moved_in) >= self.rounds * line.pooled
-
-    @property
-    def failed_rounds(self) -> int:
-        """Those since the line's latest success, as they will be once this ticket's refusal is counted."""
-        return max(self.line.full_rounds - self.line.moved_in + (self.state != "outside"), 0)
-
-    @property
-    def too_late(self) -> bool:
-        return max(self.line.held_until, self.not_before) >= self.useless_from
+    key: LineKey
+    wake: Callable[[], None]  # asks the call to `poll` again, and must not block
+    loop: Loop
+    not_before: float  # its own wait ends
+    not_after: float  # a turn is of no more use
+    expendable_from: float  # it is dismissed if the line then proves not to be moving
+    # Whether the attempt that it led to still waits on our own side, as for a pooled connection.
+    stuck: Callable[[], bool] = bool
+    state: Literal["resting", "queued", "released", "dismissed"] = "resting"
+    asks_at: float = math.inf
+    delayed: bool = False  # among other calls, past the end of its own wait
+    turn: int | None = None  # the number by which the pace knows of its attempt, if it does
 
 
 class Line:
-    """Guarded by the lock of its `Lines`."""
-
-    def __init__(self, cause: Cause, key: Hashable, served_at: float, now: float) -> None:
-        self.cause = cause
+    def __init__(self, key: LineKey) -> None:
         self.key = key
-        self.opened_at, self.served_at = now, served_at
-        self.members = self.waiting = 0
-        self.paid = False  # its opening, from the budget
-        self.held_until = self.paced_until = self.refused_at = -math.inf
-        self.round = 0
-        self.full_rounds = 0  # only those that followed a whole wait count against a call
-        self.moved_in = 0  # the first of them after the latest success
-        self.pooled = 1  # how many calls have put their rounds together
-        self.window = math.inf
-        self.probing = False
-        self._halvings = 0
-        self._released = self._quota = 0  # in this round; and what the round before it got through
-        self._least_window = 1.0
-        self._doubt = cause.least_doubt
-        self._queues: dict[Loop, list[Ticket]] = {}
-        self._in_doubt: dict[Ticket, float] = {}  # when each was released or sent, in order
-        self._let_in: set[Ticket] = set()
-        self._late: set[Ticket] = set()  # released, and not heard from: their loops get no more turns
+        self.pace = Pace()
+        self.tickets: set[Ticket] = set()  # resting or queued
+        self.refusals = 0  # in a row
+        self.wait_ends = -math.inf  # the wait that the latest refusal asked for
+        self.turn_at = -math.inf
+        self._latest: Callable[[], bool] = bool  # `stuck`, of the latest ticket that had a turn
+        self._queues: dict[Loop, OrderedDict[Ticket, None]] = {}
+        self._loops: Counter[Loop] = Counter()  # of its tickets
 
-    def enqueue(self, ticket: Ticket, place: float) -> None:
-        ticket.state, ticket.place, ticket.asks_at = "waiting", (place, next(_numbers)), math.inf
-        bisect.insort(self._queues.setdefault(ticket.loop, []), ticket, key=_by_place)
-        self.waiting += 1
+    def banned_until(self, now: float) -> float:
+        banned = self.refusals >= _BAN and now - self.pace.admitted_at > SLOWEST
+        return self.wait_ends if banned else -math.inf
 
-    def remove(self, ticket: Ticket) -> None:
-        if ticket.state == "waiting":
+    def interval(self, now: float) -> float:
+        if now < self.banned_until(now):
+            return max(SLOWEST, self.key.spacing)
+        return max(self.pace.interval if now < self.wait_ends + _CALM else 0.0, self.key.spacing)
+
+    def idle(self, now: float) -> bool:
+        return not self.tickets and now > max(self.wait_ends + _QUOTA_WINDOW, self.turn_at + self.key.spacing)
+
+    def add(self, ticket: Ticket, now: float) -> None:
+        # At a stated rate, a turn that cannot come in time is known at once.
+        ahead = len(self.tickets) * self.key.spacing if self.key.cause == "rate_limit" else 0.0
+        if max(self.turn_at + self.key.spacing, now) + ahead >= ticket.not_after:
+            ticket.state = "dismissed"
+        else:
+            self.tickets.add(ticket)
+            self._loops[ticket.loop] += 1
+
+    def poll(self, ticket: Ticket, now: float) -> float:
+        if ticket.state == "resting":
+            if now < ticket.not_before:
+                return ticket.not_before
+            ticket.state = "queued"
+            self._queues.setdefault(ticket.loop, OrderedDict())[ticket] = None
+        self._drop_closed_loops()
+        ticket.asks_at = math.inf
+        while queue := self._queues.get(ticket.loop):
+            if (due := self._due(head := next(iter(queue)), now)) > now:
+                ticket.asks_at = due if head is ticket else math.inf
+                break
+            self._release(head, due, now)
+            if head is not ticket:
+                head.wake()
+        self.wake_heads(now)
+        return ticket.asks_at
+
+    def remove(self, ticket: Ticket, state: Literal["released", "dismissed"]) -> None:
+        if ticket.state == "queued":
             queue = self._queues[ticket.loop]
-            del queue[bisect.bisect_left(queue, ticket.place, key=_by_place)]
-            self.waiting -= 1
+            del queue[ticket]
             if not queue:
                 del self._queues[ticket.loop]
-        self._in_doubt.pop(ticket, None)
-        self._let_in.discard(ticket)
-        self._late.discard(ticket)
-        ticket.state = "outside"
+        self.tickets.remove(ticket)
+        self._loops[ticket.loop] -= 1
+        if not self._loops[ticket.loop]:
+            del self._loops[ticket.loop]
+        ticket.state = state
 
-    def send(self, ticket: Ticket, now: float) -> None:
-        self.remove(ticket)
-        ticket.state, self._in_doubt[ticket] = "sent", now
-
-    def hold(self, wait: float, latency: float, now: float) -> None:
-        self.held_until, self.refused_at, self.probing = now + wait, now, True
-        self._narrow()
-        self._least_window = 1.0
-        self._doubt = max(2 * latency, self.cause.least_doubt)
-
-    def _narrow(self) -> None:
-        used = min(self.window, len(self._in_doubt) + len(self._let_in) + 1)
-        self.window = self._least_window = max(used * _NARROWING, self._least_window)
-
-    def shorten_hold(self, refusal: Refusal, now: float) -> None:
-        """If a call that was sent later is told far less, the long wait was for another endpoint."""
-        sent_later = self.refused_at < now - refusal.latency
-        if self.cause is RATE_LIMIT and sent_later and now + 2 * refusal.wait < self.held_until:
-            self.held_until = now + refusal.wait
-
-    def end_round(self, refusal: Refusal, others_let_in: bool, now: float) -> None:
-        self.round += 1
-        self._quota = self._released - len(self._in_doubt) - 1 if self.cause is RATE_LIMIT else 0
-        self._released = 0
-        self.full_rounds += not self._halvings
-        if self._let_in:
-            self.moved_in = max(self.moved_in, self.full_rounds)
-        # A guess that was long enough may have been too long, as for a limit on calls in progress.
-        step = -1 if self.probing else 1
-        self._halvings = min(max(self._halvings + step, 0), _MOST_HALVINGS) if refusal.guessed else 0
-        self.hold(refusal.wait / 2**self._halvings, refusal.latency, now)
-        # A few refusals do not show that a limiter which has just been serving will refuse all the rest.
-        served_at = max(self.served_at, self.opened_at) if others_let_in else self.served_at
-        self.pooled = self.members if now - served_at < _QUOTA_WINDOW else 1
-        for ticket in itertools.chain.from_iterable(self._queues.values()):
-            if ticket.exhausted or ticket.too_late:
-                ticket.wake()
-
-    def served(self, ticket: Ticket, now: float) -> None:
-        self.moved_in, self.served_at = self.full_rounds + 1, now
-        if ticket.released_in == self.round:
-            # Far from the server, a small step for each round trip would leave much of a quota unused.
-            step = self.cause.widening
-            self.widen(max(step, min(step * self._doubt / self.cause.least_doubt, 1)))
-
-    def widen(self, by: float) -> None:
-        self.window += by
-        self.probing = False
-
-    def dispatch(self, now: float) -> None:
-        """Release those whose turn has come, and tell the heads when the next may."""
-        self._settle_doubts(now)
-        while (heads := self._heads()) and (due := self._due(ticket := min(heads, key=_by_place))) <= now:
-            self.remove(ticket)
-            ticket.state, ticket.released_in, self._in_doubt[ticket] = "released", self.round, now
-            self.paced_until = max(self.paced_until, ticket.not_before, now - CATCH_UP) + ticket.interval
-            ticket.wake()
-            self._released += 1
-            if self._released == self._quota:
-                self._narrow()
-        for head in heads:
-            if due < head.asks_at:
+    def wake_heads(self, now: float) -> None:
+        """Those that would otherwise sleep past their turn."""
+        for head in self._heads():
+            if (due := self._due(head, now)) < head.asks_at:
                 head.asks_at = due
                 head.wake()
 
-    def _settle_doubts(self, now: float) -> None:
-        while self._in_doubt and now >= self._doubt_ends():
-            del self._in_doubt[oldest := next(iter(self._in_doubt))]
-            (self._let_in if oldest.state == "sent" else self._late).add(oldest)
-            if oldest.state == "sent" and oldest.released_in == self.round:
-                self.widen(1)
-        for loop in {*self._queues, *(ticket.loop for ticket in self._late)}:
-            if loop is not None and loop.is_closed():  # its tasks leave once they can be collected
-                for ticket in [*self._queues.get(loop, ()), *self._late]:
-                    if ticket.loop is loop:
-                        self.remove(ticket)
-
     def _heads(self) -> list[Ticket]:
-        stalled = {ticket.loop for ticket in self._late}
-        return [queue[0] for loop, queue in self._queues.items() if loop not in stalled]
+        return [next(iter(queue)) for queue in self._queues.values()]
 
-    def _doubt_ends(self) -> float:
-        return next(iter(self._in_doubt.values())) + self._doubt
+    def _due(self, head: Ticket, now: float) -> float:
+        """When its turn comes, or the pace may change."""
+        settles_at, interval = self.pace.settle(now), self.interval(now)
+        due = self.turn_at + interval
+        if any(other.not_before < head.not_before for other in self._heads()):
+            due += _GIVE_WAY
+        # Calls that pile up behind a full pool would leave it together, at more than the stated rate.
+        if self.key.spacing and due <= now < due + SLOWEST and self._latest():
+            due = now + max(interval, _GIVE_WAY)
+        return min(due, settles_at)
 
-    def _due(self, ticket: Ticket) -> float:
-        due = max(self.held_until, self.paced_until, ticket.not_before)
-        full = len(self._in_doubt) + 1 > (1 if self.probing else self.window)
-        return max(due, self._doubt_ends()) if full else due
+    def _release(self, ticket: Ticket, due: float, now: float) -> None:
+        self.remove(ticket, "released")
+        self.turn_at, self._latest = max(due, ticket.not_before, now - _CATCH_UP), ticket.stuck
+        ticket.delayed = due > ticket.not_before and bool(self.tickets)
+        if self.key.cause == "rate_limit":
+            ticket.turn = self.pace.sent(now)
+
+    def _drop_closed_loops(self) -> None:
+        """Their tasks end once nothing refers to them."""
+        if closed := [loop for loop in self._loops if loop is not None and loop.is_closed()]:
+            for ticket in [each for each in self.tickets if each.loop in closed]:
+                self.remove(ticket, "dismissed")
+
+
+class Lines:
+    """The lines of one target. Safe to use from any thread or event loop."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.open: dict[LineKey, Line] = {}
+        # Of all the target's attempts. Every call writes these, so without the lock: they are only signs.
+        self.served_at = -math.inf
+        self.in_flight = 0
+
+    def is_serving(self, now: float) -> bool:
+        """Whether the dependency has served a call of late, or may be serving one now."""
+        return self.in_flight > 0 or now - self.served_at < _QUOTA_WINDOW
+
+    def is_banned(self, key: LineKey, now: float) -> bool:
+        return (line := self.open.get(key)) is not None and now < line.banned_until(now)
+
+    def is_pacing(self, key: LineKey, now: float) -> bool:
+        return key.spacing > 0 or ((line := self.open.get(key)) is not None and line.interval(now) > 0)
+
+    def is_in_use(self, key: LineKey, now: float) -> bool:
+        """Whether calls wait in the line, or its tenant has been admitted of late."""
+        line = self.open.get(key)
+        return line is not None and (bool(line.tickets) or now - line.pace.admitted_at < _QUOTA_WINDOW)
+
+    def join(self, ticket: Ticket, now: float) -> bool:
+        """False if the line is full, or there are too many. Otherwise its holder must `leave`."""
+        with self._lock:
+            line = self._line(ticket.key, now)
+            if line is None or len(line.tickets) >= LONGEST_LINE:
+                return False
+            line.add(ticket, now)
+            return True
+
+    def poll(self, ticket: Ticket, now: float) -> float:
+        """Move the ticket on. If it still waits, give when to ask again: never, for one behind a head."""
+        with self._lock:
+            if ticket.state in ("released", "dismissed"):
+                return now
+            return self.open[ticket.key].poll(ticket, now)
+
+    def leave(self, ticket: Ticket, now: float) -> None:
+        with self._lock:
+            if (line := self.open.get(ticket.key)) is not None and ticket in line.tickets:
+                line.remove(ticket, "dismissed")
+                line.wake_heads(now)
+
+    def release_all(self, key: LineKey) -> None:
+        with self._lock:
+            if (line := self.open.pop(key, None)) is not None:
+                for ticket in line.tickets:
+                    ticket.state = "released"
+                    ticket.wake()
+
+    def refused(
+        self, key: LineKey, ticket: Ticket | None, wait: float, seconds: float, now: float, *, slows: bool
+    ) -> None:
+        """An attempt was refused after so many `seconds`, and is to `wait`. `ticket` gave it its turn."""
+        with self._lock:
+            if (line := self._line(key, now)) is None:
+                return
+            if ticket is not None and ticket.turn is not None:
+                line.pace.answered(ticket.turn)
+            line.pace.settle(now)
+            line.pace.told_to_wait(wait, seconds)
+            if slows:
+                line.pace.refused(now)
+            line.refusals, line.wait_ends = line.refusals + 1, now + wait
+            if ticket is not None:
+                self._dismiss_if_stalled(line, now)
+
+    def succeeded(self, key: LineKey, turn: int | None, now: float) -> None:
+        """Any call has, in line or not."""
+        with self._lock:
+            if (line := self.open.get(key)) is not None:
+                if turn is None or line.pace.answered(turn):
+                    line.pace.admitted(now)
+                line.refusals = 0
+                line.wake_heads(now)
+
+    def close_an_idle_line(self, now: float) -> None:
+        """Or every success would look for its line for good."""
+        with self._lock:
+            if (line := next(iter(self.open.values()), None)) is not None and line.idle(now):
+                del self.open[line.key]
+
+    def _dismiss_if_stalled(self, line: Line, now: float) -> None:
+        """One refused probe speaks for all the calls behind it."""
+        stalled_until = line.banned_until(now) if self.is_serving(now) else math.inf
+        if stalled_until > now + SLOWEST:
+            for ticket in tuple(line.tickets):
+                if ticket.expendable_from <= now and ticket.not_after <= stalled_until:
+                    line.remove(ticket, "dismissed")
+                    ticket.wake()
+            line.wake_heads(now)
+
+    def _line(self, key: LineKey, now: float) -> Line | None:
+        if key not in self.open:
+            if len(self.open) >= MOST_LINES:
+                self.open = {
+                    name: line
+                    for name, line in self.open.items()
+                    if line.tickets or now < max(line.banned_until(now), line.turn_at + name.spacing)
+                }
+            if len(self.open) < MOST_LINES:
+                self.open[key] = Line(key)
+        return self.open.get(key)

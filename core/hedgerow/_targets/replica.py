@@ -1,4 +1,11 @@
-"""What is known of one address of a target. Its target's lock guards it."""
+"""What is known of one address of a target. Its target's lock guards it.
+
+- Any answer but a success raises its share of failures. Only the comparison with the others matters, so
+  a 404 counts only against a replica that gives more of them than the rest.
+- Only successes and timeouts teach its latency, so failing fast attracts no calls.
+- What is known fades as the target's other replicas are called, and not with time. So a sick replica is
+  probed by a small share of the calls, however rarely they come.
+"""
 
 import math
 
@@ -6,13 +13,20 @@ from hedgerow._base.shared import kept
 from hedgerow._policy.settings import Breaker
 from hedgerow._targets.breaker import Circuit
 
-# The seconds in which a latency fades by a factor of e. A replica that was 100 times slower than the rest
-# is tried again after about five of them.
-_FADE = 1.0
+# What is known fades by a factor of e in this many rounds. A round is one call for each replica.
+_FADE = 30
+# The weight of the latest attempt in the share of failures, and in the latency.
+_FAILURE_WEIGHT, _LATENCY_WEIGHT = 0.1, 0.4
+# The cost is divided by this power of the share of successes.
+_POWER = 8
+# One failure alone means nothing. Turning calls away for it would only overload the other replicas.
+_TOLERATED = _FAILURE_WEIGHT
+# Nor does one slow answer, such as a long poll's. It counts as at most this many times the latency so far.
+_OUTLIER = 3.0
 # Differences in latency below this are noise.
-_LEAST_LATENCY = 0.001
-# A replica is left out after this many failures in a row, first for one pause and at most for the other.
-_FAILURES, _FIRST_PAUSE, _LONGEST_PAUSE = 3, 1.0, 4.0
+_NOISE = 0.002
+# It counts as failing when its share of failures is this far above its target's.
+_FAILING = 0.25
 _KEPT_CIRCUITS = 16
 
 
@@ -23,11 +37,13 @@ class Replica:
         self.reset()
 
     def reset(self) -> None:
-        self.in_flight = self._failures = 0
+        self.in_flight = 0
         self.held_until = -math.inf  # by its own wait hint
         self.ready = True  # when it was last asked
-        self.peak = 0.0  # its latency when it was last heard from
-        self._heard_at = self._probe_at = -math.inf
+        self.latency = 0.0
+        self.failing = False  # far more often than the others
+        self._failures = 0.0
+        self._heard_in = -math.inf  # the round
         for circuit in list(self.circuits.values()):
             circuit.reset()
 
@@ -36,42 +52,25 @@ class Replica:
             self.circuits, settings, lambda: Circuit(self.address, settings), _KEPT_CIRCUITS
         )
 
-    @property
-    def failing(self) -> bool:
-        return self._failures >= _FAILURES
+    def penalty(self, usual_latency: float, usual_failures: float, rounds: float) -> float:
+        """How many times worse it is than a replica that does as well as is usual for its target."""
+        # One that keeps failing gets one probe at a time, since it may hang.
+        weight = 1.0 if self.in_flight and self.failing else self._weight(rounds)
+        excess = max(weight * self._failures - _TOLERATED - usual_failures, 0.0)
+        return self._slowness(usual_latency, weight) / (1 - excess) ** _POWER
 
-    def left_out(self, now: float) -> bool:
-        return self.failing and now < self._probe_at
+    def took(self, seconds: float, usual_latency: float, rounds: float) -> None:
+        before = self._slowness(usual_latency, self._weight(rounds)) * (usual_latency + _NOISE)
+        self.latency = before * min((seconds + _NOISE) / before, _OUTLIER) ** _LATENCY_WEIGHT
 
-    def latency(self, now: float) -> float:
-        """Finagle's peak EWMA. An idle replica's fades, so that it is tried again; silence adds to it."""
-        silence = now - self._heard_at
-        return max(self.peak, silence) if self.in_flight else self.peak * math.exp(-silence / _FADE)
+    def ended(self, succeeded: bool, usual_failures: float, rounds: float) -> None:
+        # A failure confirms all that had faded, so a replica that stays sick is probed ever more rarely.
+        known = self._failures * self._weight(rounds) if succeeded else self._failures
+        self._failures = known + _FAILURE_WEIGHT * ((not succeeded) - known)
+        self.failing, self._heard_in = self._failures - usual_failures >= _FAILING, rounds
 
-    def cost(self, now: float) -> float:
-        if self.failing and now >= self._probe_at:
-            return 0.0  # its probe is due
-        return (self.latency(now) + _LEAST_LATENCY) * (self.in_flight + 1)
+    def _weight(self, rounds: float) -> float:
+        return math.exp((self._heard_in - rounds) / _FADE)
 
-    def started(self, now: float) -> None:
-        if not self.in_flight:
-            self.peak, self._heard_at = self.latency(now), now
-        self.in_flight += 1
-        if self.failing:
-            self._pause(now)
-
-    def ended(self, seconds: float, healthy: bool | None, now: float) -> None:
-        """`healthy` is None for an attempt that says nothing but that it took at least this long."""
-        self.in_flight = max(self.in_flight - 1, 0)
-        if healthy or seconds > self.peak:
-            weight = 0.0 if seconds > self.peak else math.exp((self._heard_at - now) / _FADE)
-            self.peak, self._heard_at = weight * self.peak + (1 - weight) * seconds, now
-        if healthy is False:
-            self._failures += 1
-            self._pause(now)
-        elif healthy:
-            self._failures = 0
-
-    def _pause(self, now: float) -> None:
-        pause = _FIRST_PAUSE * (1 + self._failures - _FAILURES)
-        self._probe_at = now + min(pause, _LONGEST_PAUSE)
+    def _slowness(self, usual_latency: float, weight: float) -> float:
+        return math.pow(self.latency / (usual_latency + _NOISE), weight) if self.latency else 1.0

@@ -1,7 +1,7 @@
 """One dependency, found by name. It holds all that is learned, which outlives settings and replica sets."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from hedgerow._base import chance, shared
@@ -10,7 +10,7 @@ from hedgerow._policy.a6 import Throttle
 from hedgerow._policy.settings import Breaker, Budget
 from hedgerow._targets.budget import Account, new_account
 from hedgerow._targets.latency import Latency
-from hedgerow._targets.lines import Lines
+from hedgerow._targets.line import Lines
 from hedgerow._targets.replica import Replica
 
 MOST_REPLICAS = 1024
@@ -19,12 +19,14 @@ _KEPT_ACCOUNTS = 16
 # Calls to one target that may hedge on threads at once, losers included. Further calls run unhedged.
 THREADED_RACES = 64
 
-# The second of two replicas is chosen only if it is this much better, so that equals share the load.
-_MARGIN = 1.25
-# A replica this many times slower than the target's usual is chosen only if all are.
-_SLOW = 4.0
-# A failure counts as an answer this many times slower than the target's usual, however fast it came.
-_PENALTY = 4.0
+# Costs within this factor count as equal, so that equals share the load.
+_MARGIN = 1.6
+# It is added to the calls in flight, so that a long poll or two do not take a replica out of use.
+_IDLE_LOAD = 4
+# If the better of two has a higher penalty than this, both may be sick, and all are looked at.
+_SUSPECT = 2.0
+# The weight of the latest attempt in the target's share of failures.
+_FAILURE_WEIGHT = 0.02
 # With every one of several breakers open, the first replica to return must not wait out a whole cooldown.
 _ALL_OPEN_COOLDOWN = 5.0
 
@@ -39,7 +41,7 @@ class Target:
         self.name = name
         self.accounts: dict[Budget | Throttle, Account] = {}
         self.replicas: dict[str, Replica] = {}
-        self._latencies: dict[tuple[str, float], Latency] = {}
+        self._latencies: dict[tuple[Hashable, float], Latency] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -48,6 +50,8 @@ class Target:
         self.lines = Lines()
         self.race_places = threading.Semaphore(THREADED_RACES)
         self.usual_latency = 0.0  # each answer moves it a step, so that it settles at the median
+        self._usual_failures = 0.0  # the share of recent attempts
+        self._rounds = 0.0  # the calls so far, for each replica
         parts: list[shared.Resettable] = [*self.accounts.values(), *self.replicas.values()]
         for part in (*parts, *self._latencies.values()):
             part.reset()
@@ -55,8 +59,8 @@ class Target:
     def account(self, settings: Budget | Throttle) -> Account:
         return kept(self.accounts, settings, lambda: new_account(settings), _KEPT_ACCOUNTS)
 
-    def latency(self, operation: str, percentile: float) -> Latency:
-        return kept(self._latencies, (operation, percentile), lambda: Latency(percentile), _KEPT_LATENCIES)
+    def latency(self, purpose: Hashable, percentile: float) -> Latency:
+        return kept(self._latencies, (purpose, percentile), lambda: Latency(percentile), _KEPT_LATENCIES)
 
     def replica(self, address: str) -> Replica:
         return kept(self.replicas, address, lambda: Replica(address), 2 * MOST_REPLICAS)
@@ -75,21 +79,36 @@ class Target:
         """
         with self._lock:
             # Most of the time any two will do, and the rest need not be looked at.
-            pair, slow = _two_of(replicas), _SLOW * (self.usual_latency + 0.002)
-            hopeless = all(replica.latency(now) > slow for replica in pair)
-            if avoided or hopeless or not all(_is_well(replica, breaker, is_ready, now) for replica in pair):
-                pair = _two_of(_best(replicas, breaker, is_ready, avoided, slow, now))
-            if not pair:
+            pair = _two_of(replicas)
+            usable = not avoided and all(_is_usable(replica, breaker, is_ready, now) for replica in pair)
+            cheap = self._cheapest(pair) if usable else []
+            if cheap and self._penalty(cheap[0]) < _SUSPECT:
+                replica = cheap[0]
+            elif cheap := self._cheapest(_best(replicas, breaker, is_ready, avoided, now)):
+                replica = cheap[int(chance.draw() * len(cheap))]
+            else:
                 return None
-            replica = pair[-1] if pair[-1].cost(now) * _MARGIN < pair[0].cost(now) else pair[0]
-            replica.started(now)
+            replica.in_flight += 1
+            self._rounds += 1 / len(replicas)
             return Choice(replica, replica.circuit(breaker).admit(now) if breaker else 0)
 
-    def release(self, replica: Replica, seconds: float, healthy: bool | None, now: float) -> None:
+    def release(self, replica: Replica, succeeded: bool | None, seconds: float | None) -> None:
+        """Either is None if the attempt says nothing of it."""
         with self._lock:
-            if healthy is False:
-                seconds = max(seconds, _PENALTY * (self.usual_latency + 0.001))
-            replica.ended(seconds, healthy, now)
+            replica.in_flight = max(replica.in_flight - 1, 0)
+            if seconds is not None:
+                replica.took(seconds, self.usual_latency, self._rounds)
+            if succeeded is not None:
+                replica.ended(succeeded, self._usual_failures, self._rounds)
+                self._usual_failures += _FAILURE_WEIGHT * ((not succeeded) - self._usual_failures)
+
+    def _penalty(self, replica: Replica) -> float:
+        return replica.penalty(self.usual_latency, self._usual_failures, self._rounds)
+
+    def _cheapest(self, replicas: Sequence[Replica]) -> list[Replica]:
+        costs = [self._penalty(replica) * (replica.in_flight + _IDLE_LOAD) for replica in replicas]
+        most = _MARGIN * min(costs, default=0.0)
+        return [replica for replica, cost in zip(replicas, costs, strict=True) if cost <= most]
 
 
 def _two_of(replicas: Sequence[Replica]) -> Sequence[Replica]:
@@ -99,12 +118,10 @@ def _two_of(replicas: Sequence[Replica]) -> Sequence[Replica]:
     return replicas[first], replicas[(first + 1 + int(chance.draw() * (count - 1))) % count]
 
 
-def _is_well(replica: Replica, breaker: Breaker | None, is_ready: Callable[[str], bool], now: float) -> bool:
-    if (
-        replica.failing
-        or now < replica.held_until
-        or (breaker and replica.circuit(breaker).state != "closed")
-    ):
+def _is_usable(
+    replica: Replica, breaker: Breaker | None, is_ready: Callable[[str], bool], now: float
+) -> bool:
+    if now < replica.held_until or (breaker and replica.circuit(breaker).state != "closed"):
         return False
     return replica.ready and is_ready(replica.address)
 
@@ -114,9 +131,8 @@ def _best(
     breaker: Breaker | None,
     is_ready: Callable[[str], bool],
     avoided: Sequence[Replica],
-    slow: float,
     now: float,
-) -> Sequence[Replica]:
+) -> list[Replica]:
     """Those that their breakers allow, and of them the ones with the least against them."""
     for replica in replicas:
         was_ready, replica.ready = replica.ready, is_ready(replica.address)
@@ -128,16 +144,7 @@ def _best(
                 replica.circuit(breaker).probe_within(_ALL_OPEN_COOLDOWN)
         replicas = [replica for replica in replicas if replica.circuit(breaker).allows(now)]
     order = {replica: position for position, replica in enumerate(avoided)}
-    ranks = [
-        (
-            now < each.held_until,
-            not each.ready,
-            each.left_out(now),
-            order.get(each, -1),
-            each.latency(now) > slow,
-        )
-        for each in replicas
-    ]
+    ranks = [(now < each.held_until, not each.ready, order.get(each, -1)) for each in replicas]
     best = min(ranks, default=None)
     return [replica for replica, rank in zip(replicas, ranks, strict=True) if rank == best]
 

@@ -3,12 +3,13 @@
 import collections
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import get_args
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from hedgerow._base import clock
 from hedgerow._targets.discovery import Replicas
-from hedgerow._targets.line import CONNECTION, OUTAGE, RATE_LIMIT
+from hedgerow._targets.line import Cause
 from hedgerow._targets.replica import Replica
 from hedgerow._targets.target import Target, all_targets
 from hedgerow._telemetry.labels import OTHER, REPLICA_SETS, Labels, LabelTable
@@ -92,8 +93,6 @@ def _budgets(target: Target) -> Readings:
 
 def _lines(target: Target) -> Readings:
     lines = list(target.lines.open.values())
-    for cause in (RATE_LIMIT, OUTAGE, CONNECTION):
-        yield (
-            sum(line.waiting for line in lines if line.cause is cause),
-            {"hedgerow.line.cause": cause.name},
-        )
+    for cause in get_args(Cause):
+        waiting = sum(len(line.tickets) for line in lines if line.key.cause == cause)
+        yield waiting, {"hedgerow.line.cause": cause}

@@ -204,7 +204,8 @@ class HttpSender(Sender):
             changes[wire.UNPROCESSED] = None
         # An SDK is left to retry only what we had no view on, such as a write.
         no_time = give_up.reason == "deadline" and self._has_deadline
-        if give_up.attempts > 1 or no_time or give_up.reason in ("budget", "breaker", "line_full"):
+        tried = give_up.attempts > 1 or no_time or give_up.reason in ("budget", "breaker", "line_full")
+        if tried and not give_up.declined_to_wait:
             changes |= vendors.stop_headers(self._headers)
         if changes:
             self.edit_headers(answer, changes)
