@@ -10,6 +10,7 @@ NAMES = (
     "arena",
     "worlds",
     "overhead",
+    "instrument",
     "tail",
     "scale",
     "overload",

@@ -259,6 +259,32 @@ def test_an_sdk_sends_as_many_requests_as_alone_and_gets_the_deadline(library, s
     assert all(0 < arrival.timeout <= 50 for arrival in server.arrivals)
 
 
+@pytest.mark.parametrize("library", ["rest", "grpc", "grpc-asyncio"])
+async def test_googles_retries_end_with_the_deadline(library, server):
+    """Many of its methods retry a timeout for minutes."""
+    from google.api_core import exceptions, retry
+    from google.auth.credentials import AnonymousCredentials
+    from google.cloud import language_v2
+    from google.cloud.language_v2.services.language_service import transports
+
+    hedgerow.instrument()
+    kind, retrying = language_v2.LanguageServiceClient, retry.Retry
+    if library == "rest":
+        made = transports.LanguageServiceRestTransport(
+            host=server.address, credentials=AnonymousCredentials()
+        )
+    elif library == "grpc":
+        made = transports.LanguageServiceGrpcTransport(channel=grpc.insecure_channel(server.address))
+    else:
+        made = transports.LanguageServiceGrpcAsyncIOTransport(
+            channel=grpc.aio.insecure_channel(server.address)
+        )
+        kind, retrying = language_v2.LanguageServiceAsyncClient, retry.AsyncRetry
+    timeouts = retrying(retry.if_exception_type(exceptions.DeadlineExceeded, requests.Timeout), timeout=3)
+    with pytest.raises(hedgerow.DeadlineExceeded), hedgerow.deadline(0):
+        await kind(transport=made).analyze_sentiment({}, retry=timeouts)
+
+
 def test_googles_fetch_of_credentials_is_left_alone(http):
     from google.auth.transport.requests import Request
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from opentelemetry import context
 
+from hedgerow._base.errors import DeadlineExceeded
 from hedgerow._calling.sender import Sender
 from hedgerow._policy.patterns import PolicySource, PolicyTable
 from hedgerow._runtime.scope import Scope, current_scope
@@ -67,6 +68,12 @@ class Instrumentation(Telemetry):
 
 
 instrumentation = Instrumentation()
+
+
+def end_googles_retries(sender: Sender) -> None:
+    """For a call that is late. Google's clients would retry their library's own timeout for minutes."""
+    if "x-goog-api-client" in sender.request_headers():
+        raise DeadlineExceeded("the deadline passed before the call could start")
 
 
 class Automatic(PolicySource):

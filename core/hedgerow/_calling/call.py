@@ -10,6 +10,7 @@ from hedgerow._base.clock import LONGEST
 from hedgerow._base.errors import DeadlineExceeded
 from hedgerow._base.outcome import CANCELLED, GiveUp, Outcome, StopReason
 from hedgerow._calling.attempt import LiveAttempt
+from hedgerow._calling.automatic import end_googles_retries
 from hedgerow._calling.client import Client
 from hedgerow._calling.engine import Engine, Send, Step
 from hedgerow._calling.fallback import falls_back
@@ -85,6 +86,8 @@ class Call(Generic[AnySender]):
         self.service_config = route.a6 is not None
         self.wait_for_ready = route.wait_for_ready
         self.limits = Limits(description, route, scope, now)
+        if client.automatic is not None and self.limits.deadline <= now:
+            end_googles_retries(sender)
         self.waiter = waiter = _Caller()
         waiter.sender, waiter.limits, waiter.routing = sender, self.limits, (client, description, changes)
         self.key: str | None = None
