@@ -40,6 +40,7 @@ def audit(tmp_path, monkeypatch, capfd):
     def run(files, *arguments):
         write(tmp_path, files)
         linecache.clearcache()
+        capfd.readouterr()
         status = main(["audit", *(arguments or ["."])])
         return status, "".join(capfd.readouterr())
 

@@ -17,7 +17,7 @@ from hedgerow_audit.report import RULES
 from tests.audit.conftest import found, marked, write
 from tests.support import free_port, wait_for_port
 from tests.support.witness import DOWN, GrpcWitness, HttpWitness
-from tests.test_docs import ROOT
+from tests.test_docs import FENCE, ROOT
 from tests.test_sqlalchemy import postgres  # noqa: F401
 
 
@@ -61,6 +61,21 @@ def test_the_careless_job_has_all_ten_faults_and_sends_the_same_requests(start, 
     assert {path for path, _, _ in found(ran)} == {"examples/nightly/careless.py"}
     assert "(5 x (3 x 600 s timeout + 1.5 s of waits) + 1.6 s of waits) = 9009.1 s" in str(ran["calls"])
     assert ran["status"] == 1 and "secret" not in json.dumps(ran)
+
+
+def test_the_manuals_job_goes_from_hung_to_clean(start, audit, tmp_path):
+    page = (ROOT / "docs" / "audit.md").read_text()
+    blocks = {language: code for _, language, code in FENCE.findall(page)}
+    assert audit({"job.py": blocks["python"]}, "job.py")[1].splitlines()[-1] in page
+    assert "Found 1 fault." in audit({"pyproject.toml": blocks["toml"]}, "job.py")[1]
+    (tmp_path / "pyproject.toml").unlink()
+    imports, _, session, _ = (line[1:] for line in blocks["diff"].splitlines())
+    fixed = blocks["python"].replace("session = requests.Session()", f"{imports}\n{session}")
+    with serving() as mocks:
+        for source, faults in ((blocks["python"], 6), (fixed.replace("@retry", ""), 0)):
+            write(tmp_path, {"job.py": source})
+            report = start("job.py", options=["--deadline=600"], env=mocks.environment)[1]()
+            assert len(report["findings"]) == faults and len(report["calls"]) == 1
 
 
 CLIENTS = """
@@ -224,7 +239,7 @@ SDKS = """
     ours = hedgerow_http.intercept_client(httpx2.Client(), {"POST /ours/*": hedgerow.Policy(safety="read", retry=hedgerow.Retry(attempts=2))})
     with contextlib.suppress(Exception):
         anthropic.Anthropic(base_url=url + "/ours", api_key="secret", http_client=ours).messages.create(**ask)
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), hedgerow.deadline(60):
         anthropic.Anthropic(base_url=url + "/write", api_key="secret", http_client=ours).messages.create(**ask)
     with contextlib.suppress(Exception):
         boto3.client("s3", endpoint_url=url).upload_fileobj(io.BytesIO(b"secret"), "upload", "secret")
@@ -242,6 +257,7 @@ def test_an_sdks_own_retries_are_counted_and_are_no_fault(check, http):
         "/upload": "upload_fileobj",
     }.items():
         assert call(text)["attempts"] == sum(name in arrival.method for arrival in http.arrivals) > 1
+    assert call("/write")["worst_case"] <= 60
 
 
 DATABASES = """

@@ -52,9 +52,8 @@ class Block:
     def __init__(self, owner: ast.Module | Definition) -> None:
         self.decorators: list[ast.expr] = getattr(owner, "decorator_list", [])
         self.is_property = any(last_name(node).endswith("property") for node in self.decorators)
-        listed = owner.args if isinstance(owner, Function) else None
-        every = [*listed.posonlyargs, *listed.args, *listed.kwonlyargs, listed.kwarg] if listed else []
-        self.parameters = [parameter.arg for parameter in every if parameter]
+        listed = ast.iter_child_nodes(owner.args) if isinstance(owner, Function) else ()
+        self.parameters = [node.arg for node in listed if isinstance(node, ast.arg)]
         self.names: dict[str, list[ast.AST | Import | None]] = defaultdict(list)
         self.nodes: dict[type, list[Any]] = defaultdict(list)
         for node in walk(owner.body):
@@ -93,6 +92,9 @@ class External(NamedTuple):
     def argument(self, name: str, position: int = sys.maxsize, default: "Value" = None) -> "Value":
         node = argument(self.call, name, position)
         return self.scope.value(node) if self.scope and node else default
+
+    def member(self, name: str) -> "Value":
+        return self._replace(name=f"{self.name}.{name}")
 
 
 def argument(call: ast.Call | None, name: str, position: int = sys.maxsize) -> ast.expr | None:
@@ -134,7 +136,8 @@ class Scope:
             case ast.Name(name):
                 return self._look_up(name)
             case ast.Attribute(owner, name):
-                return _attribute(self._evaluate(owner), name)
+                value = self._evaluate(owner)
+                return value.member(name) if isinstance(value, External | Scope) else None
             case ast.Call(function) as call:
                 return self._call(self._evaluate(function), call)
             case ast.Await(inner) | ast.BoolOp(ast.Or(), [*_, inner]):
@@ -147,7 +150,7 @@ class Scope:
                 return self.child(definition)
             case Import(module, member, level):
                 found = self.project.find(os.path.dirname(self.path), module, level)
-                return found if member is None else _attribute(found, member)
+                return found if member is None else found.member(member)
         return None
 
     def _look_up(self, name: str) -> "Value":
@@ -162,7 +165,7 @@ class Scope:
             outer = outer.parent
         return outer._look_up(name)
 
-    def _member(self, name: str) -> "Value":
+    def member(self, name: str) -> "Value":
         # In a package's own __init__.py, `from . import name` means the submodule.
         found = [(self, node) for node in self.block.names.get(name, ()) if node != Import("", name, 1)]
         if self.parent is None:
@@ -172,7 +175,7 @@ class Scope:
             found += [(method, node) for node in method.block.names.get(f"self.{name}", ())]
         if not found:
             bases = map(self.parent._evaluate, getattr(self.node, "bases", ()))
-            return next(filter(None, (base._member(name) for base in bases if isinstance(base, Scope))), None)
+            return next(filter(None, (base.member(name) for base in bases if isinstance(base, Scope))), None)
         value = _agreed(found)
         return value._result() if isinstance(value, Scope) and value.block.is_property else value
 
@@ -199,12 +202,6 @@ def _agreed(bindings: Iterable[tuple[Scope, Any]]) -> Value:
     return values[0] if len(kinds) == 1 else None
 
 
-def _attribute(owner: Value, name: str) -> Value:
-    if isinstance(owner, External):
-        return owner._replace(name=f"{owner.name}.{name}")
-    return owner._member(name) if isinstance(owner, Scope) else None
-
-
 class Project:
     """Files are parsed when an import leads to them, so one file can be audited alone."""
 
@@ -219,7 +216,7 @@ class Project:
         with warnings.catch_warnings(action="ignore"):
             return Scope(self, path, ast.parse(Path(path).read_bytes(), path))
 
-    def find(self, folder: str, module: str, level: int) -> Value:
+    def find(self, folder: str, module: str, level: int) -> External | Scope:
         outside = module.endswith(("_pb2", "_pb2_grpc")) or (not level and module.split(".")[0] in _LIBRARIES)
         if outside or (path := self._locate(folder, module, level)) is None:
             return External(module)

@@ -18,7 +18,6 @@ from hedgerow_audit.running.internals import PROBES, READERS, open_attempts
 from hedgerow_audit.running.judge import Call, faults, worst_case
 
 _MOST_RECORDS = 20_000  # for one process
-_MOST_LAYERS = 16
 _DEFER = ("hedgerow", "openai", "anthropic")
 _LOG, _ROOT = os.environ["HEDGEROW_AUDIT"], os.path.join(os.getcwd(), "")
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
@@ -94,10 +93,11 @@ def _record(call: Call) -> None:
     place, layers = _origin()
     if any(layer.attempts == 0 for layer in layers):
         return
-    # When Hedgerow retries, neither an SDK nor another call of its own around it does.
-    for at, layer in enumerate(layers):
-        if layer.library == "hedgerow" and layer.attempts != 1:
-            layers[:at] = [one._replace(attempts=1) if one.library in _DEFER else one for one in layers[:at]]
+    # Around Hedgerow, an SDK or another call of its own keeps to the deadline, and does not also retry.
+    for at in (at for at, layer in enumerate(layers) if layer.library == "hedgerow"):
+        left = round(sys.modules["hedgerow"].remaining() or float("inf"), 1)
+        change: Any = {"limit": left} if layers[at].attempts == 1 else {"attempts": 1}
+        layers[:at] = [one._replace(**change) if one.library in _DEFER else one for one in layers[:at]]
     call = call._replace(layers=[*layers, *call.layers])
     (path, line), (seconds, arithmetic) = place or ("unknown", 0), worst_case(call)
     site = {"path": path, "line": line, "library": call.library, "method": call.method, "host": call.host}
@@ -115,7 +115,7 @@ def _origin() -> _Origin:
         if name == "asyncio:_run" and (task := sys.modules["asyncio"].current_task()):
             work = task.get_coro()
         if work and (origin := _origins.get(work)):
-            return place or origin[0], [*origin[1], *layers][-_MOST_LAYERS:]
+            return place or origin[0], [*origin[1], *layers][-16:]  # tasks can start tasks for ever
         if name in READERS and (layer := READERS[name](frame.f_locals)):
             layers.insert(0, layer)
         installed = path.startswith(_PYTHONS_OWN) or "-packages" in path or package.startswith("hedgerow")
