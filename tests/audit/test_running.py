@@ -67,7 +67,7 @@ def test_the_manuals_job_goes_from_hung_to_clean(start, audit, tmp_path):
     page = (ROOT / "docs" / "audit.md").read_text()
     blocks = {language: code for _, language, code in FENCE.findall(page)}
     assert audit({"job.py": blocks["python"]}, "job.py")[1].splitlines()[-1] in page
-    assert "Found 1 fault." in audit({"pyproject.toml": blocks["toml"]}, "job.py")[1]
+    assert "Found 1 fault." in audit({"pyproject.toml": blocks["ini"]}, "job.py")[1]
     (tmp_path / "pyproject.toml").unlink()
     imports, _, session, _ = (line[1:] for line in blocks["diff"].splitlines())
     fixed = blocks["python"].replace("session = requests.Session()", f"{imports}\n{session}")
