@@ -83,8 +83,9 @@ def parameters(value):
         if (options := _options(parameter)) is None:
             found.append(parameter)
             continue
-        # A TypedDict has no defaults. These options are passed on to `Server`, which has them.
-        defaults = {each.name: each.default for each in _declared(_find(f"{ADAPTER}.Server"))}
+        # A TypedDict has no defaults. The class beside it, which the options are passed on to, has them.
+        beside = (each for each in options.parent.members.values() if not each.is_alias and each.is_class)
+        defaults = {each.name: each.default for kind in beside for each in _declared(kind)}
         keys = {name: key for each in [*options.mro()[::-1], options] for name, key in each.members.items()}
         keyword = griffe.ParameterKind.keyword_only
         found += [

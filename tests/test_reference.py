@@ -41,7 +41,11 @@ def test_each_argument_is_typed_and_explained(module, name, value):
 )
 def test_a_misspelt_keyword_names_the_entry_point(module, name, value):
     entry_point = getattr(importlib.import_module(module), name)
-    with pytest.raises((TypeError, ValueError), match=rf"{name}\b.*timout"), entry_point(timout=1):
+    required = {each.name: print for each in reference.parameters(value) if each.default is None}
+    with (
+        pytest.raises((TypeError, ValueError), match=rf"{name}\b.*timout"),
+        entry_point(**required, timout=1),
+    ):
         pass
 
 

@@ -22,8 +22,8 @@ from benchmarks.fleet.simulation import Simulation
 from benchmarks.support import IMAGES, print_table
 from hedgerow import Policy, Retry
 from hedgerow._base.outcome import OK, TIMEOUT
-from hedgerow.adapter import Call, Client, Description, Operation, Outcome, Reply, Sender, wire
-from hedgerow.adapter.server import Request, Server
+from hedgerow.adapter import Call, Client, Description, Operation, Outcome, Reply, Request, Sender, Server
+from hedgerow.adapter._toolkit import wire
 from tests.support.engines import engine_of
 
 PROCESSES = (10_000, 4, 4, 4)  # clients, edge, API, service

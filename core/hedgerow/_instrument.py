@@ -15,7 +15,7 @@ from hedgerow._launch.imports import ImportWatch
 from hedgerow._policy.patterns import Policies, PolicySource, PolicyTable
 from hedgerow._runtime.watch import load
 
-_HTTP, _GRPC = "hedgerow_http:intercept_client", "hedgerow_grpc._client.in_place:intercept"
+_HTTP, _GRPC = "hedgerow_http:intercept_client", "hedgerow_grpc._in_place:intercept"
 # By module: each function that makes a client, and the one of ours that changes that client in place.
 _LIBRARIES = {
     "requests": {"Session.__init__": _HTTP},
@@ -28,7 +28,7 @@ _LIBRARIES = {
         "secure_channel": _GRPC,
         "aio.insecure_channel": _GRPC,
         "aio.secure_channel": _GRPC,
-        "intercept_channel": "hedgerow_grpc._client.in_place:yield_to_interceptor",
+        "intercept_channel": "hedgerow_grpc._in_place:yield_to_interceptor",
     },
 }
 # The clients that these packages make are left alone. A fetch of credentials that a deadline cut short could

@@ -8,16 +8,14 @@ import functools
 import re
 import urllib.parse
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
-
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
+from typing import Any, TypeVar, Unpack
 
 from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded, blend, needs_extra
 from hedgerow._base.outcome import Outcome, Result
+from hedgerow._base.validation import check_keywords
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
-from hedgerow._calling.client import Client
+from hedgerow._calling.client import Client, ClientOptions
 from hedgerow._calling.route import Operation, Route
 from hedgerow._calling.sender import Attempt, Description, Failure, OwnError, Reply, Sender
 from hedgerow._policy.patterns import Policies
@@ -176,9 +174,7 @@ def intercept_client(
     policy: Policies = None,
     *,
     target: str | None = None,
-    call_spans: bool = True,
-    tracer_provider: TracerProvider | None = None,
-    meter_provider: MeterProvider | None = None,
+    **options: Unpack[ClientOptions],
 ) -> AnyClient:
     """Add deadlines, the retry budget and spans to a boto3 client, which is changed in place and returned.
 
@@ -188,10 +184,9 @@ def intercept_client(
         client: A client of boto3 or botocore. For a boto3 resource, give `resource.meta.client`.
         policy: One `Policy`, or a mapping from a pattern such as "s3/PutObject" or "s3/*" to a `Policy`.
         target: The dependency's name, in place of the client's endpoint.
-        call_spans: False leaves out the span around each call's attempts.
-        tracer_provider: In place of the global one.
-        meter_provider: In place of the global one.
+        options: The keywords that every client takes, such as `tracer_provider`.
     """
+    check_keywords("intercept_client", options, ClientOptions)
     if not isinstance(client, BaseClient) or hasattr(type(client), "__aenter__"):
         raise ConfigError(
             f"client must be a blocking client of boto3 or botocore, not {type(client).__name__}"
@@ -200,14 +195,7 @@ def intercept_client(
         undo(client)
     if "_hedgerow" in vars(client):
         raise ConfigError("this client is already intercepted")
-    ours = _Client(
-        policy,
-        blocking=True,
-        target=target,
-        call_spans=call_spans,
-        tracer_provider=tracer_provider,
-        meter_provider=meter_provider,
-    )
+    ours = _Client(policy, blocking=True, target=target, **options)
     events = client.meta.events
     if "emit" not in vars(events):  # `instrument` may have added these already
         events.register_last("request-created", functools.partial(_start_attempt, client))

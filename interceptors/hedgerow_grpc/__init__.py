@@ -1,6 +1,6 @@
 """Hedgerow for grpcio's blocking API. `hedgerow_grpc.aio` has the same for `grpc.aio`."""
 
-from hedgerow.adapter import needs_extra
+from hedgerow.adapter._toolkit import needs_extra
 
 with needs_extra("grpc"):
     from hedgerow_grpc import aio

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from hedgerow.adapter import repairs
+from hedgerow.adapter._toolkit import repairs
 
 State = grpc.ChannelConnectivity
 AnyChannel = grpc.Channel | grpc.aio.Channel

@@ -6,7 +6,8 @@ from typing import Protocol, cast
 import grpc
 from google.protobuf import duration_pb2, empty_pb2, message, unknown_fields
 
-from hedgerow.adapter import Outcome, wire
+from hedgerow.adapter import Outcome
+from hedgerow.adapter._toolkit import wire
 
 Pairs = Iterable[tuple[str, str | bytes]]
 

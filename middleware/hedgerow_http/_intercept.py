@@ -2,13 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
-
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
+from typing import Any, TypeVar, Unpack
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Policies, repairs
+from hedgerow.adapter import Policies
+from hedgerow.adapter._toolkit import ClientOptions, check_keywords, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 
 AnyClient = TypeVar("AnyClient")
@@ -23,9 +21,7 @@ def intercept_client(
     *,
     replicas: Sequence[str] | Callable[[], Iterable[str]] | None = None,
     target: str | None = None,
-    call_spans: bool = True,
-    tracer_provider: TracerProvider | None = None,
-    meter_provider: MeterProvider | None = None,
+    **options: Unpack[ClientOptions],
 ) -> AnyClient:
     """Apply a policy to every request of an HTTP client, which is changed in place and returned.
 
@@ -38,18 +34,17 @@ def intercept_client(
             gives the current "host:port" addresses, and TLS and `Host` keep the service's name.
         target: The dependency's name, in place of each request's origin. For a client with no `base_url`,
             it is also the origin that a `replicas` function stands for.
-        call_spans: False leaves out the span around each call's attempts.
-        tracer_provider: In place of the global one.
-        meter_provider: In place of the global one.
+        options: The keywords that every client takes, such as `tracer_provider`.
 
     Raises:
         ConfigError: A setting cannot be used, or the client or its library's version is not supported.
     """
+    check_keywords("intercept_client", options, ClientOptions)
     if undo := getattr(client, "__dict__", {}).get("_hedgerow_undo"):  # of `hedgerow.instrument`
         undo(client)
     if _DESCRIBE in getattr(client, "__dict__", ()):
         raise ConfigError("this client is already intercepted; a second layer would multiply its retries")
-    settings = Settings(policy, replicas, target, call_spans, tracer_provider, meter_provider)
+    settings = Settings(policy, replicas, target, options)
     vars(client)[_DESCRIBE] = _intercept(client, settings).describe
     return client
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection
 from opentelemetry.util.types import AttributeValue
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Server, current_request
-from hedgerow_http._methods import method_attributes, redacted, redacted_path
+from hedgerow.adapter import Request, Server, ServerOptions, current_request
+from hedgerow.adapter._toolkit import check_keywords, wire
+from hedgerow_http._methods import DECLARED_SAFETY, method_attributes, redacted, redacted_path, span_name
 
 HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/ready", "/readyz", "/ping")
 
@@ -18,24 +19,48 @@ HEALTH_PATHS = ("/health", "/healthz", "/healthcheck", "/live", "/livez", "/read
 CLIENT_LEFT = 499
 
 
-class HealthPaths:
-    """The paths that are never shed."""
+class HttpServer(Server):
+    """The settings of one middleware. `health_paths` are never shed."""
 
-    def __init__(self, paths: Collection[str]) -> None:
-        if isinstance(paths, str) or not all(str(path).startswith("/") for path in paths):
-            raise ConfigError(f"health_paths must be a list of paths such as '/health', not {paths!r}")
-        self._paths = frozenset(path.rstrip("/") for path in paths)
+    def __init__(self, entry_point: str, health_paths: Collection[str], options: ServerOptions) -> None:
+        check_keywords(entry_point, options, ServerOptions)
+        if isinstance(health_paths, str) or not all(str(path).startswith("/") for path in health_paths):
+            raise ConfigError(f"health_paths must be a list of paths such as '/health', not {health_paths!r}")
+        super().__init__("http", **options)
+        self._health_paths = frozenset(path.rstrip("/") for path in health_paths)
 
-    def match(self, path: str, prefix: str = "") -> bool:
-        path = path.rstrip("/")
-        return path in self._paths or path.removeprefix(prefix) in self._paths
+    def request(
+        self,
+        method: str,
+        scheme: str,
+        path: str,
+        query: str,
+        headers: wire.Headers,
+        prefix: str,
+        has_body: bool,
+    ) -> Request:
+        """`prefix` is the start of `path` that the application is served under."""
+        return Request(
+            self,
+            headers,
+            name=span_name(method),
+            describe=lambda: _describe(method, scheme, path, query),
+            method=method,
+            path=path,
+            prefix=prefix,
+            declared=DECLARED_SAFETY.get(method, "write"),
+            has_body=has_body,
+            sheddable=self.limiter is not None and not self._is_health_check(path.rstrip("/"), prefix),
+        )
 
+    def _is_health_check(self, path: str, prefix: str) -> bool:
+        return path in self._health_paths or path.removeprefix(prefix) in self._health_paths
 
-def inner_timeout(server: Server) -> float:
-    """All that a middleware inside another one does is to shorten the time."""
-    if server.limiter is not None:
-        raise ConfigError("shedding must be set on the outermost of Hedgerow's middlewares")
-    return server.timeout
+    def inner_timeout(self) -> float:
+        """A middleware inside another one only shortens the request's time, to this."""
+        if self.limiter is not None:
+            raise ConfigError("shedding must be set on the outermost of Hedgerow's middlewares")
+        return self.timeout
 
 
 def _takes(app: Callable[..., object], count: int) -> bool:
@@ -79,7 +104,7 @@ def hear_framework_errors() -> None:
         flask.got_request_exception.connect(_remember_error)
 
 
-def describe(method: str, scheme: str, path: str, query: str) -> dict[str, AttributeValue]:
+def _describe(method: str, scheme: str, path: str, query: str) -> dict[str, AttributeValue]:
     attributes = {**method_attributes(method), "url.path": redacted_path(path), "url.scheme": scheme}
     if query:
         attributes["url.query"] = redacted(query)

@@ -16,7 +16,7 @@ from opentelemetry.propagators.aws import AwsXRayPropagator
 import hedgerow
 import hedgerow_grpc
 from hedgerow import Breaker, Hedge, Policy, RateLimit
-from hedgerow.adapter import wire
+from hedgerow.adapter._toolkit import wire
 from protos.witness_pb2 import Note
 from protos.witness_pb2_grpc import WitnessStub
 from tests.grpc.test_streams import ASYNC, BLOCKING, ask, drain, notes, take, upload

@@ -10,7 +10,7 @@ import trustme
 
 import hedgerow
 from hedgerow import Policy
-from hedgerow.adapter import wire
+from hedgerow.adapter._toolkit import wire
 from hedgerow.testing import virtual_clock
 from tests.support import adapters, eventually
 from tests.support.adapters import plain_http_client, pooled_http_client

@@ -1,6 +1,7 @@
-"""Checks of settings. Each raises a `ConfigError` that names the setting."""
+"""Checks of settings. Each error names the setting."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, get_args
 
 from hedgerow._base.errors import ConfigError
@@ -27,7 +28,6 @@ def check_limit(name: str, seconds: object) -> None:
 
 
 def check_count(name: str, value: object, *, least: int) -> None:
-    """Raise a `ConfigError` that names the setting, unless it is a whole number of at least `least`."""
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
@@ -45,3 +45,9 @@ def check_kind(name: str, value: object, kind: type) -> None:
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be True or False, not {value!r}")
+
+
+def check_keywords(entry_point: str, given: Iterable[str], options: Any) -> None:
+    """Raise Python's own error for a keyword that the `TypedDict` lacks, naming what the user called."""
+    if unknown := set(given) - options.__optional_keys__:
+        raise TypeError(f"{entry_point}() got an unexpected keyword argument {min(unknown)!r}")

@@ -15,6 +15,7 @@ Headers = Mapping[str, str]
 
 TIMEOUT = "x-request-timeout-ms"
 SOFT_TIMEOUT = "x-request-soft-timeout-ms"
+ENVOY_TIMEOUT = "x-envoy-expected-rq-timeout-ms"  # hard, but it starts only when the request's body ends
 PREVIOUS_ATTEMPTS = "x-previous-attempts"
 REPEATABLE = "x-request-repeatable"
 UNPROCESSED = "x-request-unprocessed"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
@@ -38,6 +38,20 @@ def _route(table: PolicyTable, pattern: str | None, operation: Operation, target
 def _report_mistakes(table: PolicyTable, operation: Operation) -> None:
     for text in (*table.mistakes, *(table.near_misses(operation.name) if "/" in operation.name else ())):
         log.policy_mistake(log.Subject(operation.label or operation.name, operation.target, None), text)
+
+
+class ClientOptions(TypedDict, total=False):
+    """The keywords that every client takes.
+
+    Args:
+        call_spans: False leaves out the span around each call's attempts.
+        tracer_provider: In place of the global one.
+        meter_provider: In place of the global one.
+    """
+
+    call_spans: bool
+    tracer_provider: TracerProvider | None
+    meter_provider: MeterProvider | None
 
 
 class Client:

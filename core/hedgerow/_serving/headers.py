@@ -1,14 +1,9 @@
 """Reads a request's headers or metadata, in time that is linear in their size."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
-
-from hedgerow._base import wire
 
 # Further values of one name are ignored. The application still gets them all.
 MOST_REPEATS = 64
-
-_ENVOY_TIMEOUT = "x-envoy-expected-rq-timeout-ms"
 
 
 def read_headers(pairs: Iterable[tuple[str | bytes, object]]) -> dict[str, str]:
@@ -29,19 +24,3 @@ def read_headers(pairs: Iterable[tuple[str | bytes, object]]) -> dict[str, str]:
     for name, values in repeated.items():
         headers[name] = ",".join(values)
     return headers
-
-
-class Timeouts(NamedTuple):
-    """The seconds that a request's headers allow. Each is infinite if it is not stated."""
-
-    hard: float
-    soft: float
-    envoy: float  # hard too, but it starts only when the request's body ends
-
-
-def read_timeouts(headers: wire.Headers) -> Timeouts:
-    return Timeouts(
-        wire.read_timeout(headers),
-        wire.read_milliseconds(headers, wire.SOFT_TIMEOUT),
-        wire.read_milliseconds(headers, _ENVOY_TIMEOUT),
-    )

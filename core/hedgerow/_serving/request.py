@@ -17,7 +17,6 @@ from hedgerow._runtime.scope import Scope, current_scope, leave
 from hedgerow._serving import answers, spans
 from hedgerow._serving.answers import Answers, ErrorAnswer, Value
 from hedgerow._serving.deadlines import Phase, RequestDeadline
-from hedgerow._serving.headers import read_timeouts
 from hedgerow._serving.idempotency.release import current_release
 from hedgerow._serving.server import Server
 from hedgerow._serving.shedding.limiter import Permit
@@ -84,10 +83,11 @@ class Request:
             now=now,
             stream=stream,
         )
-        stated = read_timeouts(trusted)
-        deadline.caller_allows(stated.hard, now)
-        deadline.add("caller", NEVER if has_body or stream else stated.envoy, now, soft=stated.soft)
-        self._envoy_timeout = stated.envoy if has_body else NEVER
+        soft = wire.read_milliseconds(trusted, wire.SOFT_TIMEOUT)
+        envoy = wire.read_milliseconds(trusted, wire.ENVOY_TIMEOUT)
+        deadline.caller_allows(wire.read_timeout(trusted), now)
+        deadline.add("caller", NEVER if has_body or stream else envoy, now, soft=soft)
+        self._envoy_timeout = envoy if has_body else NEVER
         repeatable = (configured or declared) in ("read", "idempotent")
         repeatable = repeatable or wire.says(trusted, wire.REPEATABLE, "true")
         self.answers = Answers(server.protocol, deadline, method, path, repeatable=repeatable)

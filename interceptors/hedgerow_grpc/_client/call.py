@@ -9,18 +9,8 @@ import grpc
 from google.protobuf.message import Message
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import (
-    DEFAULT_TIMEOUT,
-    Attempt,
-    Call,
-    Description,
-    Failure,
-    GiveUp,
-    Outcome,
-    OwnError,
-    Sender,
-    wire,
-)
+from hedgerow.adapter import Attempt, Call, Description, Failure, GiveUp, Outcome, OwnError, Sender
+from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, wire
 from hedgerow_grpc._client.methods import Endpoint, span_attributes
 from hedgerow_grpc._client.replicas import TWICE, NoChannel
 from hedgerow_grpc._status import TIMED_OUT, Pairs, Status, as_headers, outcome_of, status_in

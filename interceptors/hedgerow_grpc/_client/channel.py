@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 import grpc
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
 
-from hedgerow.adapter import Call, Client, Policies, Resolver, in_thread, run
+from hedgerow.adapter import Call, Client, Policies, Resolver, run
+from hedgerow.adapter._toolkit import ClientOptions, check_keywords, in_thread
 from hedgerow_grpc._client.base_channel import BaseChannel
 from hedgerow_grpc._client.call import snapshot, winner
 from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
@@ -169,9 +168,7 @@ def intercept_channel(
     replicas: Sequence[str] | Resolver | None = None,
     target: str | None = None,
     replay_limit: int = REPLAY_LIMIT,
-    call_spans: bool = True,
-    tracer_provider: TracerProvider | None = None,
-    meter_provider: MeterProvider | None = None,
+    **options: Unpack[ClientOptions],
 ) -> grpc.Channel:
     """Apply a policy to every call on a blocking channel. Closing the result closes the channels under it.
 
@@ -183,16 +180,8 @@ def intercept_channel(
         target: The dependency's name. By default it is the channel's address, or the name given to `dns`, or
             else each method's service.
         replay_limit: The bytes of a request stream that each call keeps for a retry.
-        call_spans: False leaves out the span around each call's attempts.
-        tracer_provider: In place of the global one.
-        meter_provider: In place of the global one.
+        options: The keywords that every client takes, such as `tracer_provider`.
     """
-    client = Client(
-        policy,
-        blocking=True,
-        target=target,
-        call_spans=call_spans,
-        tracer_provider=tracer_provider,
-        meter_provider=meter_provider,
-    )
+    check_keywords("intercept_channel", options, ClientOptions)
+    client = Client(policy, blocking=True, target=target, **options)
     return _Channel(client, _Pool(channel, replicas), replay_limit)

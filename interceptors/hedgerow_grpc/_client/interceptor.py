@@ -1,14 +1,13 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import grpc
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
 
 from hedgerow import ConfigError, Policy
-from hedgerow.adapter import Client, Policies, repairs
+from hedgerow.adapter import Client, Policies
+from hedgerow.adapter._toolkit import ClientOptions, check_keywords, repairs
 from hedgerow_grpc._client.call import snapshot
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
@@ -64,9 +63,7 @@ class ClientInterceptor(
             is a `ConfigError`. One from an `override` or a watched file is ignored.
         target: The dependency's name. By default it is each method's service.
         replay_limit: The bytes of a request stream that each call keeps for a retry.
-        call_spans: False leaves out the span around each call's attempts.
-        tracer_provider: In place of the global one.
-        meter_provider: In place of the global one.
+        options: The keywords that every client takes, such as `tracer_provider`.
     """
 
     def __init__(
@@ -75,20 +72,12 @@ class ClientInterceptor(
         *,
         target: str | None = None,
         replay_limit: int = REPLAY_LIMIT,
-        call_spans: bool = True,
-        tracer_provider: TracerProvider | None = None,
-        meter_provider: MeterProvider | None = None,
+        **options: Unpack[ClientOptions],
     ) -> None:
         repairs.works("grpc channel")
         repairs.works("grpc closed channel")
-        client = Client(
-            policy,
-            blocking=True,
-            target=target,
-            call_spans=call_spans,
-            tracer_provider=tracer_provider,
-            meter_provider=meter_provider,
-        )
+        check_keywords("ClientInterceptor", options, ClientOptions)
+        client = Client(policy, blocking=True, target=target, **options)
         # Not so for a watched file: a hedge added in an incident must not stop the next process starting.
         if isinstance(policy, Policy | dict) and any(each.hedge for each in client.policies().values()):
             raise ConfigError(_CANNOT_HEDGE)

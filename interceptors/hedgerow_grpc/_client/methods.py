@@ -9,7 +9,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Attempt, Client, Description, Operation, Replicas, check_count
+from hedgerow.adapter import Attempt, Client, Description, Operation, Replicas
+from hedgerow.adapter._toolkit import check_count
 from hedgerow_grpc._client.replicas import address_of
 from hedgerow_grpc._declared import declared_levels, methods_of
 

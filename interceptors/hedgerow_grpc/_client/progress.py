@@ -7,7 +7,8 @@ from typing import Literal
 
 import grpc
 
-from hedgerow.adapter import BackgroundCall, Call, Timer, call_later, in_thread
+from hedgerow.adapter import BackgroundCall, Call
+from hedgerow.adapter._toolkit import Timer, call_later, in_thread
 from hedgerow_grpc._client.call import CANCELLED_BY_CALLER, winner
 from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
 from hedgerow_grpc._client.replay import END, NO_MESSAGE, Marker

@@ -10,7 +10,8 @@ from typing import ClassVar, Generic, TypeVar
 import grpc
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Attempt, Dns, Replicas, Resolver, call_later, in_thread
+from hedgerow.adapter import Attempt, Replicas, Resolver
+from hedgerow.adapter._toolkit import Dns, call_later, in_thread
 from hedgerow_grpc._internals import AnyChannel, Core, State, is_plain, is_understood, layers
 
 Channel = TypeVar("Channel", bound=AnyChannel)

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import grpc
 
-from hedgerow.adapter import Call, from_finalizer
+from hedgerow.adapter import Call
+from hedgerow.adapter._toolkit import from_finalizer
 from hedgerow_grpc._client.call import time_remaining, winner
 from hedgerow_grpc._client.progress import BlockingCallState
 from hedgerow_grpc._client.replay import END, STATUS_LAG

@@ -10,17 +10,8 @@ from typing import Any, Self, cast
 
 import grpc
 
-from hedgerow.adapter import (
-    Attempt,
-    Call,
-    CallbackSender,
-    Failure,
-    Outcome,
-    OwnError,
-    Reply,
-    blend,
-    in_thread,
-)
+from hedgerow.adapter import Attempt, Call, CallbackSender, Failure, Outcome, OwnError, Reply, blend
+from hedgerow.adapter._toolkit import in_thread
 from hedgerow_grpc._client.call import GrpcSender, Stamped
 from hedgerow_grpc._client.errors import CLOSED, LocalRpcError
 from hedgerow_grpc._client.feed import Feed

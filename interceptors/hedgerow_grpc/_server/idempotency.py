@@ -3,10 +3,11 @@
 import asyncio
 import functools
 from collections.abc import Callable
+from typing import Unpack
 
 import grpc
 
-from hedgerow.adapter.keys import Identity, KeyedService, Problem
+from hedgerow.adapter._toolkit import IdempotencyOptions, Identity, KeyedService, Problem, check_keywords
 from hedgerow_grpc._server.keyed import Context, Handler, KeyedCall, Recorder, Reply, keys_of
 from hedgerow_grpc._server.methods import Behavior, behavior_of
 
@@ -61,12 +62,7 @@ class IdempotencyInterceptor(grpc.ServerInterceptor):
         store: Where records are kept: "sqlite:///PATH", or a redis://, rediss:// or unix:// URL.
         caller: From the servicer context to the caller's identity, or None for an unknown caller. A replay
             skips every check further in.
-        service: A name that keeps this service's records apart from others in the store. Redis needs one.
-        accept_loss: Allow a Redis that can forget keys, which then run again.
-        ttl: Seconds that a record is kept after its request ends.
-        lease: Seconds of silence after which a worker counts as dead.
-        max_body: The largest keyed request, in bytes.
-        max_answer: The largest answer that is stored, in bytes.
+        options: The keywords of every idempotency layer, such as `service` and `ttl`.
     """
 
     def __init__(
@@ -74,25 +70,10 @@ class IdempotencyInterceptor(grpc.ServerInterceptor):
         *,
         store: str,
         caller: Callable[[grpc.ServicerContext], Identity | None],
-        service: str | None = None,
-        accept_loss: bool = False,
-        ttl: float = 86400,
-        lease: float = 10.0,
-        max_body: int = 10 * 2**20,
-        max_answer: int = 10 * 2**20,
+        **options: Unpack[IdempotencyOptions],
     ) -> None:
-        self._service = KeyedService(
-            "grpc",
-            store=store,
-            caller=caller,
-            service=service,
-            accept_loss=accept_loss,
-            ttl=ttl,
-            lease=lease,
-            max_body=max_body,
-            max_answer=max_answer,
-            blocking=True,
-        )
+        check_keywords("IdempotencyInterceptor", options, IdempotencyOptions)
+        self._service = KeyedService("grpc", store=store, caller=caller, blocking=True, **options)
 
     def intercept_service(
         self,
@@ -102,8 +83,6 @@ class IdempotencyInterceptor(grpc.ServerInterceptor):
         handler = continuation(handler_call_details)
         if handler is None or not (keys := keys_of(handler_call_details, handler)):
             return handler
-        call, behavior = (
-            KeyedCall(self._service, keys, handler_call_details.method, handler),
-            behavior_of(handler),
-        )
+        call = KeyedCall(self._service, keys, handler_call_details.method, handler)
+        behavior = behavior_of(handler)
         return call.handler(keyed_blocking(behavior, functools.partial(reply_blocking, call, behavior)))

@@ -7,6 +7,7 @@ from typing import Unpack
 import grpc
 
 from hedgerow.adapter import Server, ServerOptions
+from hedgerow.adapter._toolkit import check_keywords
 from hedgerow_grpc._server.handlers import wrap_blocking
 from hedgerow_grpc._server.methods import Handler, behavior_of, with_behavior
 from hedgerow_grpc._server.served import Served
@@ -20,6 +21,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
     """
 
     def __init__(self, **options: Unpack[ServerOptions]) -> None:
+        check_keywords("ServerInterceptor", options, ServerOptions)
         self._server = Server("grpc", **options)
         # A refusal must not wait in the queue that it is there to protect. The thread starts on first use.
         self._refusals = ThreadPoolExecutor(1, "hedgerow-refusals")

@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
 from hedgerow import ConfigError, remaining
-from hedgerow.adapter.keys import Answer, KeyedRequest, KeyedService, Problem, idempotency_keys
+from hedgerow.adapter._toolkit import Answer, KeyedRequest, KeyedService, Problem, idempotency_keys
 from hedgerow_grpc._server.methods import Behavior, behavior_of, safety_of
 from hedgerow_grpc._status import Pairs
 

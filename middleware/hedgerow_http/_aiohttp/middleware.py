@@ -15,7 +15,8 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from hedgerow import CircuitOpen, DeadlineExceeded
-from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, Reply, blend, mark, now
+from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, Reply, blend, now
+from hedgerow.adapter._toolkit import mark
 from hedgerow_http._aiohttp import internals
 from hedgerow_http._client import vendors
 from hedgerow_http._client.client import HttpClient, Settings

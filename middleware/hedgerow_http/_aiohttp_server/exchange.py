@@ -9,9 +9,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from multidict import CIMultiDict
 
-from hedgerow.adapter import ErrorAnswer, Request, Server, current_request, read_headers
-from hedgerow_http._methods import DECLARED_SAFETY, span_name
-from hedgerow_http._serving import CLIENT_LEFT, HealthPaths, describe, inner_timeout, problem
+from hedgerow.adapter import ErrorAnswer, current_request, read_headers
+from hedgerow_http._methods import span_name
+from hedgerow_http._serving import CLIENT_LEFT, HttpServer, problem
 from hedgerow_http._stopping import stoppable
 
 # aiohttp has no event for a client that leaves, or a body that ends, that a middleware could wait for.
@@ -19,12 +19,12 @@ _POLL = 0.05
 
 
 async def serve(
-    server: Server, health: HealthPaths, incoming: web.Request, handler: Handler, *, outermost: bool
+    server: HttpServer, incoming: web.Request, handler: Handler, *, outermost: bool
 ) -> web.StreamResponse:
     if "write_headers" in vars(incoming.writer) and (outer := current_request()):
-        outer.deadline.shorten(inner_timeout(server))  # a sub-application has the middleware too
+        outer.deadline.shorten(server.inner_timeout())  # a sub-application has the middleware too
         return await handler(incoming)
-    exchange = _Exchange(server, health, incoming, outermost)
+    exchange = _Exchange(server, incoming, outermost)
     await exchange.request.admit_on_loop()
     return await exchange.run(handler)
 
@@ -32,21 +32,12 @@ async def serve(
 class _Exchange:
     _stand_in: web.StreamResponse | None = None  # our answer, if it was given while the handler ran
 
-    def __init__(self, server: Server, health: HealthPaths, incoming: web.Request, outermost: bool) -> None:
+    def __init__(self, server: HttpServer, incoming: web.Request, outermost: bool) -> None:
         self._incoming = incoming
         self._outermost = outermost
         method, path, query = incoming.method, incoming.path, incoming.rel_url.raw_query_string
-        self.request = Request(
-            server,
-            read_headers(incoming.raw_headers),
-            name=span_name(method),
-            describe=lambda: describe(method, incoming.scheme, path, query),
-            method=method,
-            path=path,
-            declared=DECLARED_SAFETY.get(method, "write"),
-            has_body=not incoming.content.is_eof(),
-            sheddable=not health.match(path),
-        )
+        headers, has_body = read_headers(incoming.raw_headers), not incoming.content.is_eof()
+        self.request = server.request(method, incoming.scheme, path, query, headers, "", has_body)
         if self.request.awaits_body:
             incoming.content.on_eof(self.request.body_ended)
 

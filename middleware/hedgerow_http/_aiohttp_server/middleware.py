@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Unpack
 
-from hedgerow.adapter import Server, ServerOptions, needs_extra
-from hedgerow_http._serving import HEALTH_PATHS, HealthPaths
+from hedgerow.adapter import ServerOptions
+from hedgerow.adapter._toolkit import needs_extra
+from hedgerow_http._serving import HEALTH_PATHS, HttpServer
 from hedgerow_http._stopping import can_cancel
 
 if TYPE_CHECKING:
@@ -28,12 +29,11 @@ def aiohttp_middleware(
         from hedgerow_http._aiohttp_server import exchange
 
     can_cancel()
-    health = HealthPaths(health_paths)
-    server = Server("http", **options)
+    server = HttpServer("aiohttp_middleware", health_paths, options)
 
     @web.middleware
     async def hedgerow(request: web.Request, handler: "Handler") -> web.StreamResponse:
         outermost = hedgerow in request.match_info.apps[0].middlewares[:1]
-        return await exchange.serve(server, health, request, handler, outermost=outermost)
+        return await exchange.serve(server, request, handler, outermost=outermost)
 
     return hedgerow

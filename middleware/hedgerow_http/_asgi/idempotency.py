@@ -4,14 +4,17 @@ import asyncio
 import io
 import sys
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Unpack
 
 from hedgerow import ConfigError
-from hedgerow.adapter.keys import (
+from hedgerow.adapter._toolkit import (
     Answer,
+    IdempotencyOptions,
     Identity,
     KeyedRequest,
     KeyedService,
     Problem,
+    check_keywords,
     idempotency_keys,
     releasing,
 )
@@ -43,12 +46,7 @@ class IdempotencyMiddleware:
         store: Where records are kept: "sqlite:///PATH", or a redis://, rediss:// or unix:// URL.
         caller: From the ASGI scope to the caller's identity, or None for an unknown caller. It may be
             async, and may raise Starlette's `HTTPException`. A replay skips every check further in.
-        service: A name that keeps this service's records apart from others in the store. Redis needs one.
-        accept_loss: Allow a Redis that can forget keys, which then run again.
-        ttl: Seconds that a record is kept after its request ends.
-        lease: Seconds of silence after which a worker counts as dead.
-        max_body: The largest keyed request, in bytes.
-        max_answer: The largest answer that is stored, in bytes.
+        options: The keywords of every idempotency layer, such as `service` and `ttl`.
     """
 
     def __init__(
@@ -57,32 +55,20 @@ class IdempotencyMiddleware:
         *,
         store: str,
         caller: Callable[[Scope], Identity | Awaitable[Identity | None] | None],
-        service: str | None = None,
-        accept_loss: bool = False,
-        ttl: float = 86400,
-        lease: float = 10.0,
-        max_body: int = 10 * 2**20,
-        max_answer: int = 10 * 2**20,
+        **options: Unpack[IdempotencyOptions],
     ) -> None:
         if isinstance(app, HedgerowMiddleware):
             raise ConfigError(_WRONG_ORDER)
         self.app = app
-        self._service = KeyedService(
-            "http",
-            store=store,
-            caller=caller,
-            service=service,
-            accept_loss=accept_loss,
-            ttl=ttl,
-            lease=lease,
-            max_body=max_body,
-            max_answer=max_answer,
-        )
+        check_keywords("IdempotencyMiddleware", options, IdempotencyOptions)
+        self._service = KeyedService("http", store=store, caller=caller, **options)
         check_app("IdempotencyMiddleware", "ASGI", app, if_other=", and has no form for WSGI")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await run_lifespan(self.app, scope, receive, send, before_shutdown=self._service.drain)
+            return await run_lifespan(
+                self.app, scope, receive, send, before_shutdown=self._service.worker.drain
+            )
         if scope["type"] != "http" or _ADMITTED in scope:  # a mounted application may have the middleware too
             return await self.app(scope, receive, send)
         keys = idempotency_keys(_decoded(scope["headers"]))

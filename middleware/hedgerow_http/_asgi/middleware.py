@@ -4,10 +4,15 @@ import asyncio
 from collections.abc import Collection
 from typing import Unpack
 
-from hedgerow.adapter import Server, ServerOptions
+from hedgerow.adapter import ServerOptions
 from hedgerow_http._asgi.messages import App, Receive, Scope, Send
 from hedgerow_http._asgi.responder import Responder
-from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, check_app, hear_framework_errors, inner_timeout
+from hedgerow_http._serving import (
+    HEALTH_PATHS,
+    HttpServer,
+    check_app,
+    hear_framework_errors,
+)
 from hedgerow_http._stopping import can_cancel
 
 RESPONDER = "hedgerow.responder"
@@ -28,8 +33,7 @@ class HedgerowMiddleware:
         self, app: App, *, health_paths: Collection[str] = HEALTH_PATHS, **options: Unpack[ServerOptions]
     ) -> None:
         self.app = app
-        self._health_paths = HealthPaths(health_paths)
-        self._server = Server("http", **options)
+        self._server = HttpServer("HedgerowMiddleware", health_paths, options)
         check_app("HedgerowMiddleware", "ASGI", app, if_other="; give a WSGI application to WSGIMiddleware")
         hear_framework_errors()
         can_cancel()
@@ -38,7 +42,7 @@ class HedgerowMiddleware:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
         elif RESPONDER in scope:  # a mounted application has the middleware too
-            scope[RESPONDER].shorten(inner_timeout(self._server))
+            scope[RESPONDER].shorten(self._server.inner_timeout())
             await self.app(scope, receive, send)
         elif type(asyncio.current_task()) is asyncio.Task:
             await self._serve(scope, receive, send)
@@ -47,9 +51,7 @@ class HedgerowMiddleware:
             await asyncio.create_task(self._serve(scope, receive, send))
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sheddable = self._server.limiter is not None
-        sheddable = sheddable and not self._health_paths.match(scope["path"], scope.get("root_path", ""))
-        responder = Responder(self._server, scope, receive, send, sheddable)
+        responder = Responder(self._server, scope, receive, send)
         await responder.request.admit_on_loop()
         scope[RESPONDER] = responder
         try:

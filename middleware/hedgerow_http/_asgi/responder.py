@@ -7,9 +7,7 @@ import math
 import sys
 from collections.abc import Mapping
 
-from opentelemetry.util.types import AttributeValue
-
-from hedgerow.adapter import ErrorAnswer, Request, Server, read_headers
+from hedgerow.adapter import ErrorAnswer, read_headers
 from hedgerow_http._asgi.disconnect import DisconnectWatch
 from hedgerow_http._asgi.messages import (
     App,
@@ -23,7 +21,7 @@ from hedgerow_http._asgi.messages import (
 )
 from hedgerow_http._django.internals import calling_frames, djangos_route
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
-from hedgerow_http._serving import CLIENT_LEFT, describe
+from hedgerow_http._serving import CLIENT_LEFT, HttpServer
 from hedgerow_http._stopping import stoppable
 from hedgerow_http._stopping.internals import lost_its_route, suspended_frames
 
@@ -69,19 +67,12 @@ class Responder:
     _stopping: asyncio.Task[None] | None = None
     _cancelled: asyncio.Task[object] | None = None
 
-    def __init__(self, server: Server, scope: Scope, receive: Receive, send: Send, sheddable: bool) -> None:
+    def __init__(self, server: HttpServer, scope: Scope, receive: Receive, send: Send) -> None:
         headers = read_headers(scope["headers"])
-        self.request = Request(
-            server,
-            headers,
-            name=span_name(scope["method"]),
-            describe=self._describe,
-            method=scope["method"],
-            path=scope["path"],
-            prefix=scope.get("root_path", ""),
-            declared=DECLARED_SAFETY.get(scope["method"], "write"),
-            has_body=_has_body(scope, headers),
-            sheddable=sheddable,
+        scheme, query = scope.get("scheme", "http"), scope.get("query_string", b"").decode("latin-1")
+        prefix, has_body = scope.get("root_path", ""), _has_body(scope, headers)
+        self.request = server.request(
+            scope["method"], scheme, scope["path"], query, headers, prefix, has_body
         )
         self._deadline = self.request.deadline
         self._scope = scope
@@ -244,11 +235,6 @@ class Responder:
             headers.append(("connection", "close"))
         await send_problem(self._send, int(answer.status), answer.detail, headers)
         self._record()
-
-    def _describe(self) -> dict[str, AttributeValue]:
-        scope = self._scope
-        query = scope.get("query_string", b"").decode("latin-1")
-        return describe(scope["method"], scope.get("scheme", "http"), scope["path"], query)
 
     def _note_route(self) -> None:
         if self.request.observed and (route := self._djangos_route or route_template(self._scope)):

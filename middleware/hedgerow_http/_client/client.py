@@ -5,20 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
-
 from hedgerow import ConfigError, Policy
-from hedgerow.adapter import (
-    DEFAULT_TIMEOUT,
-    Client,
-    Description,
-    Dns,
-    Operation,
-    Policies,
-    Replicas,
-    Resolver,
-)
+from hedgerow.adapter import Client, Description, Operation, Policies, Replicas, Resolver
+from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, ClientOptions, Dns
 from hedgerow_http._client.origins import (
     DEFAULT_PORTS,
     KEPT_ORIGINS,
@@ -38,9 +27,7 @@ class Settings(NamedTuple):
     policy: Policies
     replicas: Sequence[str] | Resolver | None
     target: str | None
-    call_spans: bool
-    tracer_provider: TracerProvider | None
-    meter_provider: MeterProvider | None
+    options: ClientOptions
 
 
 class HttpClient:
@@ -55,14 +42,7 @@ class HttpClient:
         base_url: str | None = None,
         is_closed: Callable[[], bool] = bool,
     ) -> None:
-        self.core = Client(
-            settings.policy,
-            blocking=blocking,
-            target=settings.target,
-            call_spans=settings.call_spans,
-            tracer_provider=settings.tracer_provider,
-            meter_provider=settings.meter_provider,
-        )
+        self.core = Client(settings.policy, blocking=blocking, target=settings.target, **settings.options)
         self._has_limits = has_limits
         base = Endpoint.of("GET", base_url).origin if base_url else None
         source = settings.replicas

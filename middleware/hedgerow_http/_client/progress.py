@@ -5,7 +5,8 @@ import math
 from collections.abc import Collection, Iterable
 from typing import Literal
 
-from hedgerow.adapter import Attempt, now, wire
+from hedgerow.adapter import Attempt, now
+from hedgerow.adapter._toolkit import wire
 
 GIVE_WAY_SECONDS = 0.05
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from hedgerow.adapter import Timer, call_later, in_thread
+from hedgerow.adapter._toolkit import Timer, call_later, in_thread
 from hedgerow_http._client.progress import shrunk
 
 # A name lookup that hangs keeps its thread. Past this many, a caller connects on its own thread.

@@ -6,7 +6,8 @@ import re
 import time
 from collections.abc import Mapping
 
-from hedgerow.adapter import Outcome, now, wire
+from hedgerow.adapter import Outcome, now
+from hedgerow.adapter._toolkit import wire
 from hedgerow_http._client.origins import Endpoint
 
 # Sent by the SDKs that Stainless generates, such as openai and anthropic.

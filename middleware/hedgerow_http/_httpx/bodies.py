@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from hedgerow import DeadlineExceeded
-from hedgerow.adapter import now, within
+from hedgerow.adapter import now
+from hedgerow.adapter._toolkit import within
 from hedgerow_http._client.progress import current_progress
 from hedgerow_http._client.sender import READ_AHEAD_BYTES, READ_AHEAD_SECONDS, HttpSender, StreamedBody
 from hedgerow_http._httpx.internals.pool import HttpcoreProgress, repair, repair_async

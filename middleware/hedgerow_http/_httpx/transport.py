@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from hedgerow import CircuitOpen, DeadlineExceeded, Policy
-from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend, repairs
+from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend
+from hedgerow.adapter._toolkit import repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange
 from hedgerow_http._client.origins import Endpoint, Origin

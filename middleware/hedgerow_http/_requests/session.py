@@ -14,17 +14,8 @@ from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import (
-    DEFAULT_TIMEOUT,
-    Attempt,
-    BlockingSender,
-    Call,
-    Reply,
-    blend,
-    mark,
-    marked,
-    repairs,
-)
+from hedgerow.adapter import Attempt, BlockingSender, Call, Reply, blend
+from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, mark, marked, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange
 from hedgerow_http._client.origins import Endpoint, Origin

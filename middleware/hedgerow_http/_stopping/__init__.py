@@ -4,7 +4,8 @@ import asyncio
 import math
 import sys
 
-from hedgerow.adapter import RequestDeadline, repairs
+from hedgerow.adapter import RequestDeadline
+from hedgerow.adapter._toolkit import repairs
 from hedgerow_http._stopping.internals import cancelling_would_harm, handlers_task
 
 _POLL = 0.02

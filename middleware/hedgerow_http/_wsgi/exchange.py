@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from wsgiref.types import InputStream, StartResponse, WSGIApplication, WSGIEnvironment
 
-from hedgerow.adapter import ErrorAnswer, Request, Server, read_headers
+from hedgerow.adapter import ErrorAnswer, read_headers
 from hedgerow_http._django.internals import calling_frames, djangos_route
-from hedgerow_http._methods import DECLARED_SAFETY, span_name
-from hedgerow_http._serving import HealthPaths, describe, problem
+from hedgerow_http._methods import span_name
+from hedgerow_http._serving import HttpServer, problem
 
 ExcInfo = tuple[type[BaseException], BaseException, TracebackType] | tuple[None, None, None]
 
@@ -61,9 +61,7 @@ class Exchange:
     _chunks: Iterable[bytes] = ()
     _iterator: Iterator[bytes] | None = None
 
-    def __init__(
-        self, server: Server, health: HealthPaths, environ: WSGIEnvironment, start_response: StartResponse
-    ) -> None:
+    def __init__(self, server: HttpServer, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         self._environ = environ
         self._start_response = start_response
         self._method = method = environ["REQUEST_METHOD"]
@@ -77,18 +75,7 @@ class Exchange:
         )
         length = str(environ.get("CONTENT_LENGTH", ""))
         unread = math.inf if "transfer-encoding" in headers else float(length) if length.isdecimal() else 0
-        self.request = request = Request(
-            server,
-            headers,
-            name=span_name(method),
-            describe=lambda: describe(method, scheme, path, query),
-            method=method,
-            path=path,
-            prefix=prefix,
-            declared=DECLARED_SAFETY.get(method, "write"),
-            has_body=unread > 0,
-            sheddable=not health.match(path, prefix),
-        )
+        self.request = request = server.request(method, scheme, path, query, headers, prefix, unread > 0)
         request.keep_open = True
         if request.awaits_body:
             environ["wsgi.input"] = _Body(environ["wsgi.input"], unread, request.body_ended)

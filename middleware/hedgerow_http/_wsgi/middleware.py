@@ -5,8 +5,13 @@ from typing import Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from hedgerow import ConfigError
-from hedgerow.adapter import Server, ServerOptions
-from hedgerow_http._serving import HEALTH_PATHS, HealthPaths, check_app, hear_framework_errors, inner_timeout
+from hedgerow.adapter import ServerOptions
+from hedgerow_http._serving import (
+    HEALTH_PATHS,
+    HttpServer,
+    check_app,
+    hear_framework_errors,
+)
 from hedgerow_http._wsgi.exchange import Exchange
 
 _REQUEST = "hedgerow.request"
@@ -35,16 +40,15 @@ class WSGIMiddleware:
                 "cancel_on_disconnect cannot work, as a WSGI server does not say when a client leaves"
             )
         self.app = app
-        self._health_paths = HealthPaths(health_paths)
-        self._server = Server("http", **options)
+        self._server = HttpServer("WSGIMiddleware", health_paths, options)
         check_app("WSGIMiddleware", "WSGI", app, if_other="; give an ASGI application to HedgerowMiddleware")
         hear_framework_errors()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if _REQUEST in environ:  # a mounted application has the middleware too
-            environ[_REQUEST].shorten(inner_timeout(self._server))
+            environ[_REQUEST].shorten(self._server.inner_timeout())
             return self.app(environ, start_response)
-        exchange = Exchange(self._server, self._health_paths, environ, start_response)
+        exchange = Exchange(self._server, environ, start_response)
         environ[_REQUEST] = exchange.request.deadline
         try:
             return exchange.run(self.app)

@@ -88,7 +88,7 @@ def test_the_files_are_private(store, existed):
 
 FORKING = """
 import os, sys
-from hedgerow.adapter.keys import KeyedRequest, KeyedService
+from hedgerow.adapter._toolkit import KeyedRequest, KeyedService
 
 limits = dict(ttl=100, lease=10, max_body=0, max_answer=0)
 service = KeyedService("http", store=sys.argv[1], caller=str, service="shop", accept_loss=False, **limits)

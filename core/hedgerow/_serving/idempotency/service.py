@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Generic, TypedDict, TypeVar
 
 from hedgerow._base.clock import LONGEST
 from hedgerow._base.errors import ConfigError, needs_extra
@@ -36,15 +36,28 @@ def open_store(url: object, service: str | None = None, accept_loss: bool = Fals
     raise ConfigError("store must be a URL that starts with sqlite:///, redis://, rediss:// or unix://")
 
 
-class KeyedService(Generic[Source]):
-    """What the keyed requests of one server share. Safe to share between threads.
+class IdempotencyOptions(TypedDict, total=False):
+    """The keywords that every idempotency middleware and interceptor takes.
 
     Args:
-        protocol: "http" or "grpc", which decides the headers to answer with.
-        blocking: The server has no event loop, so `caller` cannot be async.
-
-    The other arguments are those of `hedgerow_http.IdempotencyMiddleware`.
+        service: A name that keeps this service's records apart from others in the store. Redis needs one.
+        accept_loss: Allow a Redis that can forget keys, which then run again.
+        ttl: Seconds that a record is kept after its request ends.
+        lease: Seconds of silence after which a worker counts as dead.
+        max_body: The largest keyed request, in bytes.
+        max_answer: The largest answer that is stored, in bytes.
     """
+
+    service: str | None
+    accept_loss: bool
+    ttl: float
+    lease: float
+    max_body: int
+    max_answer: int
+
+
+class KeyedService(Generic[Source]):
+    """What the keyed requests of one server share, on any thread. A `blocking` one has no event loop."""
 
     def __init__(
         self,
@@ -52,12 +65,12 @@ class KeyedService(Generic[Source]):
         *,
         store: str,
         caller: Callable[[Source], Identity | Awaitable[Identity | None] | None],
-        service: str | None,
-        accept_loss: bool,
-        ttl: float,
-        lease: float,
-        max_body: int,
-        max_answer: int,
+        service: str | None = None,
+        accept_loss: bool = False,
+        ttl: float = 86400,
+        lease: float = 10.0,
+        max_body: int = 10 * 2**20,
+        max_answer: int = 10 * 2**20,
         blocking: bool = False,
     ) -> None:
         if not callable(caller):
@@ -78,7 +91,3 @@ class KeyedService(Generic[Source]):
             413, "RESOURCE_EXHAUSTED", f"A request with an idempotency key may have at most {max_body} bytes."
         )
         self.worker = StoreWorker(open_store(store, service, accept_loss))
-
-    async def drain(self) -> None:
-        """For a server that is stopping: wait up to 60 s for keyed handlers, then 10 s for the store."""
-        await self.worker.drain()

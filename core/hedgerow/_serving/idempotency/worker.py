@@ -82,7 +82,7 @@ class StoreWorker:
             return claim in self._open
 
     async def drain(self) -> None:
-        """Wait for the running handlers, and then for the store to take their answers."""
+        """For a server that is stopping: wait for keyed handlers, and then for the store."""
         for phases, seconds in ((("running",), _STOP_HANDLERS_SECONDS), (_ENDING, _STOP_STORE_SECONDS)):
             give_up = time.monotonic() + seconds
             while time.monotonic() < give_up:

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
 
 from hedgerow import ConfigError
 from hedgerow.adapter import Client, Policies, Resolver
+from hedgerow.adapter._toolkit import ClientOptions, check_keywords
 from hedgerow_grpc._client.base_channel import BaseChannel
 from hedgerow_grpc._client.call import Options
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
@@ -184,9 +183,7 @@ def intercept_channel(
     replicas: Sequence[str] | Resolver | None = None,
     target: str | None = None,
     replay_limit: int = REPLAY_LIMIT,
-    call_spans: bool = True,
-    tracer_provider: TracerProvider | None = None,
-    meter_provider: MeterProvider | None = None,
+    **options: Unpack[ClientOptions],
 ) -> grpc.aio.Channel:
     """Apply a policy to every call on an asyncio channel. Closing the result closes the channels under it.
 
@@ -198,16 +195,8 @@ def intercept_channel(
         target: The dependency's name. By default it is the channel's address, or the name given to `dns`, or
             else each method's service.
         replay_limit: The bytes of a request stream that each call keeps for a retry.
-        call_spans: False leaves out the span around each call's attempts.
-        tracer_provider: In place of the global one.
-        meter_provider: In place of the global one.
+        options: The keywords that every client takes, such as `tracer_provider`.
     """
-    client = Client(
-        policy,
-        blocking=False,
-        target=target,
-        call_spans=call_spans,
-        tracer_provider=tracer_provider,
-        meter_provider=meter_provider,
-    )
+    check_keywords("intercept_channel", options, ClientOptions)
+    client = Client(policy, blocking=False, target=target, **options)
     return _Channel(client, _Pool(channel, replicas), replay_limit)

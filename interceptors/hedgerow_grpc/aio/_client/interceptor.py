@@ -1,14 +1,13 @@
 """Hedgerow as the stock interceptors of an asyncio channel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import grpc
 from grpc.aio import ClientCallDetails
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
 
-from hedgerow.adapter import Client, Policies, repairs
+from hedgerow.adapter import Client, Policies
+from hedgerow.adapter._toolkit import ClientOptions, check_keywords, repairs
 from hedgerow_grpc._client.call import snapshot
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
@@ -81,9 +80,7 @@ def client_interceptors(
     *,
     target: str | None = None,
     replay_limit: int = REPLAY_LIMIT,
-    call_spans: bool = True,
-    tracer_provider: TracerProvider | None = None,
-    meter_provider: MeterProvider | None = None,
+    **options: Unpack[ClientOptions],
 ) -> list[grpc.aio.ClientInterceptor]:
     """For a channel's `interceptors=`. There are four, as grpcio registers an object for one shape only.
 
@@ -91,18 +88,10 @@ def client_interceptors(
         policy: One `Policy`, or a mapping from a pattern such as "pkg.Service/*" to a `Policy`.
         target: The dependency's name. By default it is each method's service.
         replay_limit: The bytes of a request stream that each call keeps for a retry.
-        call_spans: False leaves out the span around each call's attempts.
-        tracer_provider: In place of the global one.
-        meter_provider: In place of the global one.
+        options: The keywords that every client takes, such as `tracer_provider`.
     """
-    client = Client(
-        policy,
-        blocking=False,
-        target=target,
-        call_spans=call_spans,
-        tracer_provider=tracer_provider,
-        meter_provider=meter_provider,
-    )
+    check_keywords("client_interceptors", options, ClientOptions)
+    client = Client(policy, blocking=False, target=target, **options)
     shared = GrpcClient(client, replay_limit)
     if not repairs.works("grpc.aio request streams"):
         return [_UnaryUnary(shared), _UnaryStream(shared)]

@@ -9,6 +9,7 @@ import grpc
 
 from hedgerow import DeadlineExceeded
 from hedgerow.adapter import RequestDeadline, Server, ServerOptions
+from hedgerow.adapter._toolkit import check_keywords
 from hedgerow_grpc._server.handlers import END, wrap_blocking
 from hedgerow_grpc._server.methods import Behavior, Handler, behavior_of, with_behavior
 from hedgerow_grpc._server.served import Served
@@ -141,6 +142,7 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
     """
 
     def __init__(self, **options: Unpack[ServerOptions]) -> None:
+        check_keywords("ServerInterceptor", options, ServerOptions)
         self._server = Server("grpc", **options)
 
     async def intercept_service(

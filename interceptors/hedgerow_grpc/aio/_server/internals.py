@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from hedgerow.adapter import repairs
+from hedgerow.adapter._toolkit import repairs
 
 # Threads end handlers too, and a second `stop` may shorten the grace, so the wait polls.
 _POLL_SECONDS = 0.02

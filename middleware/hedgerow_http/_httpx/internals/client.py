@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from hedgerow import ConfigError
-from hedgerow.adapter import repairs
+from hedgerow.adapter._toolkit import repairs
 from hedgerow_http._client.patching import wrap
 
 

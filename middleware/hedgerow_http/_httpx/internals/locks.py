@@ -8,7 +8,7 @@ https://github.com/agronholm/anyio/pull/1145
 import asyncio
 from typing import Any
 
-from hedgerow.adapter import repairs
+from hedgerow.adapter._toolkit import repairs
 
 
 def wake_stranded(connection: Any) -> None:

@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hedgerow.adapter import repairs
+from hedgerow.adapter._toolkit import repairs
 from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
 from hedgerow_http._client.sockets import SocketDeadline, connect_within
 from hedgerow_http._httpx.internals import http2

@@ -1,16 +1,26 @@
-"""Time and threads, in the forms that adapters use."""
+"""What Hedgerow's own adapters use beside `hedgerow.adapter`. Any release may change it."""
 
 import contextvars
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from hedgerow._base import clock
+from hedgerow._base import clock, repairs, wire
+from hedgerow._base.clock import LONGEST
+from hedgerow._base.errors import needs_extra
+from hedgerow._base.outcome import mark, marked
 from hedgerow._base.shared import notice_fork
+from hedgerow._base.validation import check_count, check_keywords
+from hedgerow._calling.client import ClientOptions
+from hedgerow._calling.sender import DEFAULT_TIMEOUT
 from hedgerow._runtime import alarm, timers, workers
 from hedgerow._runtime.timers import Timer, from_finalizer
-
-__all__ = ["Timer", "call_later", "from_finalizer", "in_thread", "now", "within"]
+from hedgerow._serving.idempotency.answers import Answer, Problem
+from hedgerow._serving.idempotency.identity import Identity
+from hedgerow._serving.idempotency.keyed import KeyedRequest, idempotency_keys
+from hedgerow._serving.idempotency.release import releasing
+from hedgerow._serving.idempotency.service import IdempotencyOptions, KeyedService
+from hedgerow._targets.discovery import Dns
 
 
 def now() -> float:
