@@ -7,7 +7,7 @@ from opentelemetry import context, propagate
 
 import hedgerow
 from hedgerow import Policy, RateLimit, Retry
-from hedgerow.adapter import wire
+from hedgerow.adapter._toolkit import wire
 from tests.support import adapters
 from tests.support.adapters import pattern
 from tests.support.witness import DOWN, HANG, Step

@@ -26,10 +26,7 @@ from hedgerow._serving.headers import read_headers
 from hedgerow._serving.request import Request, current_request
 from hedgerow._serving.server import Server, ServerOptions
 from hedgerow._targets.discovery import Replicas, Resolver
-from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
-from hedgerow.adapter._toolkit import from_finalizer as from_finalizer
 from hedgerow.adapter._toolkit import now
-from hedgerow.adapter._toolkit import wire as wire
 
 __all__ = [
     "AsyncSender",

@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 
 from hedgerow import CircuitOpen, DeadlineExceeded
 from hedgerow.adapter import (
-    DEFAULT_TIMEOUT,
     AsyncSender,
     Attempt,
     BlockingSender,
@@ -20,12 +19,11 @@ from hedgerow.adapter import (
     Outcome,
     OwnError,
     Sender,
-    from_finalizer,
     now,
     run,
     run_async,
-    wire,
 )
+from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, from_finalizer, wire
 from hedgerow_http._client import vendors
 from hedgerow_http._client.client import HttpClient
 from hedgerow_http._client.exchange import Exchange, current_exchange
