@@ -16,6 +16,7 @@ import requests
 import trustme
 
 import hedgerow
+import hedgerow.testing
 from hedgerow import Breaker, Hedge, Policy
 from hedgerow_http import intercept_client
 from hedgerow_http._httpx.internals.http2 import cancelled_only_in_waits
@@ -219,6 +220,16 @@ def test_an_explicit_none_lifts_the_default_limit(adapter, witness, monkeypatch,
         assert get(timeout=None).status_code == 200
         with pytest.raises(hedgerow.DeadlineExceeded):
             get()
+
+
+@pytest.mark.parametrize("adapter", ["httpx"])
+@pytest.mark.parametrize(
+    ("settings", "status"), [({}, 200), ({"timeout": 5.0}, 503)], ids=["default", "given"]
+)
+def test_only_a_timeout_that_the_user_gave_limits_the_waits(adapter, witness, settings, status):
+    witness.script(Step("unavailable", wait=8))
+    with hedgerow.testing.virtual_clock(), intercept_client(httpx.Client(verify=False, **settings)) as client:
+        assert client.get(witness.address).status_code == status
 
 
 @pytest.fixture

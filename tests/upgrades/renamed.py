@@ -16,6 +16,7 @@ import signal
 import sys
 import tempfile
 import traceback
+import types
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 WARM = "hedgerow hedgerow_http httpx httpx2 httpcore httpcore2 h2 requests aiohttp.web"
 WARM += " anyio._backends._asyncio starlette.middleware.base protos.witness_pb2"
 # These are also the names of other things, in other modules.
-LOCAL = "request connection pool _channel _interceptor _lock _value _stream _tasks _network_stream"
+LOCAL = "request connection pool _channel _interceptor _tasks _network_stream"
 # These are no attributes.
 WORDS = "_registered_method _task_states _chain_future task_group call_next"
 # Another library uses these too, and would have to follow.
@@ -40,7 +41,10 @@ load = Loader.get_code
 compiled = {}
 
 
-def renamed_source(source, name):
+def renamed_source(source, name, owner=None):
+    if owner is not None:  # other classes keep the name
+        body = rf"^class {owner}\b.*?(?=^[^\s)]|\Z)"
+        return re.sub(body, lambda found: renamed_source(found[0], name), source, flags=re.M | re.S)
     if name[0] == "'":  # a whole string, or the end of an f-string
         text = name.strip("'")
         return re.sub(rf'(?<=["}}]){re.escape(text)}(?=")', f"{text}_new", source)
@@ -54,15 +58,18 @@ def renamed_source(source, name):
 
 
 def rename(module, name):
+    owner = name.partition("()")[0] if "()" in name else None
+    if owner == "TaskGroup":  # it also uses a cancel scope's attribute of that name
+        owner = None
     library, name = module.partition(".")[0], name.partition(".")[2] if name[0].isupper() else name
-    is_local = name in LOCAL.split() or name[0] == "'"
+    is_local = owner is not None or name in LOCAL.split() or name[0] == "'"
     scope = re.escape(module).replace(r"\{io\}", "a?sync") if is_local else rf"{library}(\..*)?"
     if name in ALSO_IN:
         scope += rf"|{ALSO_IN[name]}\..*"
 
     def get_code(loader, fullname):
         source = Path(loader.path).read_text() if re.fullmatch(scope, fullname) else ""
-        if name.strip("'") in source and (changed := renamed_source(source, name)) != source:
+        if name.strip("'") in source and (changed := renamed_source(source, name, owner)) != source:
             return compile(changed, loader.path, "exec", dont_inherit=True)
         return compiled.get(loader.path) or load(loader, fullname)
 
@@ -211,6 +218,24 @@ async def intercepted_engine(case):
     return await http_calls(case, "requests", "Session")
 
 
+async def botocore_calls(case):
+    import botocore.config
+    import botocore.endpoint
+    import botocore.session
+
+    import hedgerow
+    from hedgerow.botocore import intercept_client
+
+    botocore.endpoint.time = types.SimpleNamespace(sleep=lambda seconds: None)
+    config = botocore.config.Config(signature_version=botocore.UNSIGNED)
+    s3 = botocore.session.Session().create_client(
+        "s3", "us-east-1", endpoint_url=case["address"], config=config
+    )
+    s3.get_object(Bucket="shop", Key="control")
+    intercept_client(s3, hedgerow.Policy(timeout=30)).get_object(Bucket="shop", Key="read")
+    return hedgerow.explain(s3, "s3/GetObject")
+
+
 def clients(case):
     """The calls to make for a repair, one coroutine for each kind of client."""
     repair, library = case["repair"], case["repair"].split()[0].replace("httpcore", "httpx")
@@ -219,6 +244,8 @@ def clients(case):
         return [calls(case)]
     if library.startswith("grpc"):
         return [grpc_calls(case, "aio" in library, as_interceptor) for as_interceptor in (False, True)]
+    if library == "botocore":
+        return [botocore_calls(case)]
     if library == "aiohttp":
         return [http_calls(case, library, "ClientSession")]
     if library.startswith("httpx"):
@@ -230,6 +257,7 @@ def clients(case):
 def run(case):
     module, name = case["module"], case["name"]
     os.environ["HEDGEROW_STRICT"] = "1" if case["strict"] else ""
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     warnings = []
     logging.getLogger("hedgerow").addFilter(lambda record: warnings.append(record.getMessage()))
     if module == "grpc.aio._server":  # the module moves

@@ -49,11 +49,13 @@ def without(forks):
     grpc.close()
 
 
-@pytest.mark.parametrize("repair", [each for each in REPAIRS if "botocore" not in each])  # see tests/reach
+@pytest.mark.parametrize("repair", REPAIRS)
 def test_without_any_one_name_a_read_is_retried_and_a_write_runs_once(repair, without):
     expected = ["GET /control", "GET /read", "GET /read", "POST /write"]
     if repair.startswith("grpc"):
         expected = ["Put", "Read", "Read", "Write"]
+    if repair.startswith("botocore"):  # it decides for itself whether a write is repeated
+        expected = ["GET /shop/control", "GET /shop/read", "GET /shop/read"]
     for module, name in names_of(repair):
         result, arrived = without(repair, module, name)
         assert result["error"] is None, f"without {name}: {result['error']}"

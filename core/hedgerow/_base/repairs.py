@@ -72,6 +72,7 @@ _TABLE = {
         "a deadline ends a call only between its attempts",
         "botocore.client _endpoint",
         "botocore.endpoint http_session",
+        "botocore.awsrequest AWSPreparedRequest().context",
         "botocore.httpsession URLLib3Session._setup_ssl_cert",
     ),
     "aiohttp base URL": ("requests to a base_url are not spread over replicas", "aiohttp.client _base_url"),
