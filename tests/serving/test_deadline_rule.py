@@ -1,7 +1,9 @@
 """The time that a handler's calls get, and when it is cancelled, on a clock that the test moves."""
 
 import contextlib
+import contextvars
 import math
+import weakref
 
 import pytest
 
@@ -333,6 +335,18 @@ def test_a_request_that_is_kept_open_is_ambient_only_in_its_blocks(spans):
         assert hedgerow.remaining() is None and not spans.ended
     request.close()
     assert len(spans.ended) == 1
+
+
+def test_a_request_does_not_hold_the_one_whose_context_its_server_carried_over():
+    server = Server("http")
+
+    def serve():
+        with Request(server, HARD) as request:
+            return weakref.ref(request), contextvars.copy_context()
+
+    first, carried = serve()
+    second, carried = carried.run(serve)
+    assert first() is None and second() is not None
 
 
 ENTRY_POINTS = [

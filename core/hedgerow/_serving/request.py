@@ -202,6 +202,8 @@ class Request:
             context.detach(self._trace_token)
         for token in self._tokens:
             leave(token)
+        # They hold what was ambient before, which on a kept connection is the request before this one.
+        del self._tokens, self._trace_token
 
     def close(self) -> None:
         """The handler is over: end the span, give the shedder its place back, and let the deadline lapse."""
