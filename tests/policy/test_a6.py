@@ -129,8 +129,8 @@ async def test_the_shorter_timeout_applies(client, witness, own, limit):
 async def test_with_no_timeout_only_a_unary_call_gets_the_default(client, witness):
     await client().read()
     await drain(client(), "Download", Note())
-    assert 29 < witness.arrivals[0].timeout <= 30
-    assert "x-request-timeout-ms" not in witness.arrivals[1].headers
+    unary, stream = witness.arrivals
+    assert 290 < unary.native_timeout < 310 and stream.native_timeout > 1e6
 
 
 async def test_a_services_timeout_covers_its_streams(client, witness):

@@ -105,7 +105,8 @@ class Limits:
         hard = min(hard, attempt.limit)
         if hard == NEVER and self._route.hedge is not None:
             # A server stops a read whose client leaves only if that client stated a time.
-            hard = min(self.deadline, now + min(self._description.library_timeout or LONGEST, LONGEST))
+            seconds = self._description.library_timeout or self._route.timeout or DEFAULT_TIMEOUT
+            hard = min(self.deadline, now + min(seconds, LONGEST))
         headers = {}
         if hard < NEVER:
             headers[wire.TIMEOUT] = str(int(max(hard - now, 0) * 1000))
