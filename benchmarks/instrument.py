@@ -4,6 +4,8 @@ import argparse
 import asyncio
 import functools
 import gc
+import itertools
+import operator
 import statistics
 import threading
 import time
@@ -33,23 +35,25 @@ async def cpu_per_call(get, url, instrumented=False):
     return spent / CALLS * 1e6
 
 
+def session_get(intercepted, connection):
+    session = requests.Session()
+    session.headers["connection"] = connection
+    return (hedgerow_http.intercept_client(session) if intercepted else session).get
+
+
 def cpu(case, url, rounds):
     variants = {
-        "session": functools.partial(cpu_per_call, requests.Session().get, url),
-        "intercepted": functools.partial(
-            cpu_per_call, hedgerow_http.intercept_client(requests.Session()).get, url
-        ),
-        "get": functools.partial(cpu_per_call, requests.get, url),
-        "instrumented": functools.partial(cpu_per_call, requests.get, url, instrumented=True),
+        ("get", ours): functools.partial(cpu_per_call, requests.get, url, ours) for ours in (False, True)
     }
+    for connection, ours in itertools.product(("keep-alive", "close"), (False, True)):
+        variants[connection, ours] = functools.partial(cpu_per_call, session_get(ours, connection), url)
     costs = asyncio.run(paired_rounds(variants, rounds))
-
-    def added(name, bare):
-        return statistics.median(ours - theirs for ours, theirs in zip(costs[name], costs[bare], strict=True))
-
-    get, session = added("instrumented", "get"), added("intercepted", "session")
-    bare = [statistics.median(costs[name]) for name in ("get", "session")]
-    return [case, *(f"{each:.0f}" for each in (bare[0], get, bare[1], session)), f"{get / session:.2f}x"]
+    get, *sessions = (
+        statistics.median(map(operator.sub, costs[name, True], costs[name, False]))
+        for name in ("get", "keep-alive", "close")
+    )
+    bare = statistics.median(costs["get", False])
+    return [case, f"{bare:.0f}", f"{get:.0f}", *(f"{each:.0f} ({get / each:.2f}x)" for each in sessions)]
 
 
 def growth(url, calls):
@@ -76,14 +80,8 @@ def main():
         rows = [cpu("no SDK", url, options.rounds)]
         trace.set_tracer_provider(sdk())
         rows.append(cpu("every span sampled", url, options.rounds))
-        header = [
-            "Case",
-            "`requests.get` (µs)",
-            "`instrument` adds",
-            "A session (µs)",
-            "Intercepting it adds",
-        ]
-        print_table([*header, "Ratio"], rows)
+        peers = ["An intercepted session adds", "One that reconnects for each call"]
+        print_table(["Case", "`requests.get` (µs)", "`instrument` adds", *peers], rows)
         if options.calls:
             print_table(
                 ["Calls", "Memory (MiB)", "Objects", "Open files", "Threads"], growth(url, options.calls)
