@@ -1,9 +1,9 @@
 """What a server still answers in time at three and ten times its capacity, bare and with `Shedding()`.
 
 Each run starts a new server in another process, so the limiter starts cold. Arrivals are open loop and
-Poisson. Every request states a 500 ms deadline, is abandoned then, and is not retried. Capacity is measured
-first, on the bare server, by callers that each wait for their answer. Latency counts from when a request was
-due to be sent.
+Poisson. Every request states a 500 ms deadline, is abandoned then unless that is soft, and is not retried.
+Capacity is measured first, on the bare server, by callers that each wait for their answer. Latency counts
+from when a request was due to be sent.
 """
 
 import argparse
@@ -27,6 +27,9 @@ import hedgerow_grpc
 from hedgerow_http import HedgerowMiddleware
 
 DEADLINE = 0.5
+MILLISECONDS = f"{DEADLINE * 1000:.0f}"
+SOFT_HEADER = "x-request-soft-timeout-ms"
+LONGEST_WAIT = 10  # of a caller whose deadline is soft
 WORKERS, WAIT = 8, 0.08  # 100 a second
 CPU = 0.02  # 50 a second
 CASES = {
@@ -35,6 +38,10 @@ CASES = {
     "sync": "sync gRPC, thread pool",
     "asgi-cpu": "ASGI, CPU-bound",
     "aio-cpu": "aio gRPC, CPU-bound",
+    "asgi-post": "ASGI, semaphore, POSTs",
+    "asgi-soft": "ASGI, semaphore, soft deadline",
+    "aio-soft": "aio gRPC, semaphore, soft deadline",
+    "sync-soft": "sync gRPC, thread pool, soft deadline",
 }
 
 
@@ -55,9 +62,9 @@ async def serve(case, shedding, parent):
         time.sleep(WAIT)
         return b""
 
-    options = {"shedding": hedgerow.Shedding()}
+    options, blocking = {"shedding": hedgerow.Shedding()}, case.startswith("sync")
     if case.startswith("asgi"):
-        app = Starlette(routes=[Route("/work", work)])
+        app = Starlette(routes=[Route("/work", work, methods=["GET", "POST"])])
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         config = uvicorn.Config(
@@ -66,17 +73,17 @@ async def serve(case, shedding, parent):
         parent.send(listener.getsockname()[1])
         await uvicorn.Server(config).serve([listener])
         return
-    if case == "sync":
+    if blocking:
         interceptors = [hedgerow_grpc.ServerInterceptor(**options)] if shedding else []
         server = grpc.server(ThreadPoolExecutor(WORKERS), interceptors=interceptors)
     else:
         server = grpc.aio.server(
             interceptors=[hedgerow_grpc.aio.ServerInterceptor(**options)] if shedding else []
         )
-    handler = grpc.unary_unary_rpc_method_handler(blocking_work if case == "sync" else work)
+    handler = grpc.unary_unary_rpc_method_handler(blocking_work if blocking else work)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench.Bench", {"Work": handler})])
     port = server.add_insecure_port("127.0.0.1:0")
-    server.start() if case == "sync" else await server.start()
+    server.start() if blocking else await server.start()
     parent.send(port)
     await asyncio.Event().wait()
 
@@ -86,15 +93,17 @@ def run_server(*arguments):
 
 
 @contextlib.asynccontextmanager
-async def http_client(port):
+async def http_client(port, case):
     """On bare sockets, since a full client would run out of CPU before the server does."""
-    request = b"GET /work HTTP/1.1\r\nhost: bench\r\nx-request-timeout-ms: %d\r\n\r\n" % (DEADLINE * 1000)
+    method = "POST" if case.endswith("post") else "GET"
+    header = SOFT_HEADER if case.endswith("soft") else "x-request-timeout-ms"
+    request = f"{method} /work HTTP/1.1\r\nhost: bench\r\n{header}: {MILLISECONDS}\r\n\r\n".encode()
     idle = []
 
     async def ask():
         writer = None
         try:
-            async with asyncio.timeout(DEADLINE):
+            async with asyncio.timeout(LONGEST_WAIT if case.endswith("soft") else DEADLINE):
                 reader, writer = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", port)
                 writer.write(request)
                 head = await reader.readuntil(b"\r\n\r\n")
@@ -112,12 +121,15 @@ async def http_client(port):
 
 
 @contextlib.asynccontextmanager
-async def grpc_client(port):
+async def grpc_client(port, case):
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
         method = channel.unary_unary("/bench.Bench/Work")
 
         async def ask():
-            call = method(b"", timeout=DEADLINE)
+            if case.endswith("soft"):  # such a caller is never cut short, so it waits for a late answer too
+                call = method(b"", timeout=LONGEST_WAIT, metadata=[(SOFT_HEADER, MILLISECONDS)])
+            else:
+                call = method(b"", timeout=DEADLINE)
             if (await call.trailing_metadata()).get("x-request-unprocessed"):
                 return "shed"
             return "ok" if await call.code() is grpc.StatusCode.OK else "late"
@@ -134,7 +146,7 @@ async def started(case, *, shedding):
     try:
         if not ours.poll(30):
             raise RuntimeError("the server did not start")
-        async with (http_client if case.startswith("asgi") else grpc_client)(ours.recv()) as ask:
+        async with (http_client if case.startswith("asgi") else grpc_client)(ours.recv(), case) as ask:
             if not await answers(ask):
                 raise RuntimeError("the server does not answer")
             yield ask
@@ -224,7 +236,8 @@ def main():
         "| Refusal p50 / p90 / p99 (ms) | Shed at 0.5x |\n|---|--:|--:|--:|--:|--:|--:|--:|"
     )
     for case in arguments.case or CASES:
-        asyncio.run(measure(case, arguments.load or (3, 10), arguments.seconds))
+        usual = (3,) if case.endswith(("post", "soft")) else (3, 10)
+        asyncio.run(measure(case, arguments.load or usual, arguments.seconds))
 
 
 if __name__ == "__main__":

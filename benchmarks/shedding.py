@@ -1,8 +1,9 @@
 """How `Shedding()` does on generated workloads, through the real middleware in virtual time.
 
 tests/serving/shedding/workloads.py draws each workload from its kind and seed, so the figures do not depend
-on the machine. The shedder was tuned on seeds below 1,000; keep any tuning away from those that are run here.
-The bare server is a model of the same pool, whose reads also end at their deadline.
+on the machine. The shedder was tuned on seeds below 10,000; keep any tuning away from those that are run here.
+The bare server is a model of the same pool, whose reads also end at their deadline. `--model` puts the
+shedder in that model too, which is about ten times as quick.
 """
 
 import argparse
@@ -18,36 +19,37 @@ LEAST_GOODPUT = {one_deadline: 0.8, mixed_deadlines: 0.5}
 LATEST_REFUSAL = 2.5
 
 
-def run_harmless(kind, seed):
+def run_harmless(serve, kind, seed):
     workload = generate(kind, seed)
-    ends = [visit.end for visit in workload.run(serve_through_middleware) if visit.healthy]
+    ends = [visit.end for visit in workload.run(serve) if visit.healthy]
     return len(ends), ends.count("shed"), workload.about
 
 
-def run_overload(kind, seed):
+def run_overload(serve, kind, seed):
     workload = generate(kind, seed)
-    served = workload.run(serve_through_middleware)
+    served = workload.run(serve)
     bare = workload.goodput(generate(kind, seed).run(serve_with_workers, shedding=None))
     return workload.goodput(served), bare, workload.first_refusal(served), workload.about
 
 
-def on_every_core(run, kind, seeds):
+def on_every_core(run, serve, kind, seeds):
     with ProcessPoolExecutor() as pool:
-        return list(zip(seeds, pool.map(functools.partial(run, kind), seeds), strict=True))
+        return list(zip(seeds, pool.map(functools.partial(run, serve, kind), seeds), strict=True))
 
 
-def harmless(kind, seeds, misses):
-    requests = refused = 0
-    for seed, (healthy, shed, about) in on_every_core(run_harmless, kind, seeds):
+def harmless(serve, kind, seeds, misses):
+    requests = refused = worst = 0
+    for seed, (healthy, shed, about) in on_every_core(run_harmless, serve, kind, seeds):
         requests, refused = requests + healthy, refused + shed
         if shed:
+            worst = max(worst, shed / healthy)
             misses.append((kind.__name__, seed, f"{shed} refused", about))
-    return kind.__name__, len(seeds), f"{requests:,}", refused
+    return kind.__name__, len(seeds), f"{requests:,}", refused, f"{worst:.1%}"
 
 
-def overloads(kind, seeds, misses):
+def overloads(serve, kind, seeds, misses):
     least, results = LEAST_GOODPUT[kind], []
-    for seed, (goodput, bare, began, about) in on_every_core(run_overload, kind, seeds):
+    for seed, (goodput, bare, began, about) in on_every_core(run_overload, serve, kind, seeds):
         # The allowance is for rounding, where both keep every worker busy.
         faults = (goodput < least, goodput < bare - 1e-3, began > LATEST_REFUSAL)
         results.append((goodput, bare, *faults))
@@ -63,13 +65,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=int, default=500, help="of each kind (default 500)")
     parser.add_argument("--first-seed", type=int, default=HELD_OUT)
+    parser.add_argument("--model", action="store_true", help="leave out the middleware")
     arguments, misses = parser.parse_args(), []
+    serve = serve_with_workers if arguments.model else serve_through_middleware
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.workloads)
     header = ("Kind", "Workloads", "Mean goodput", "Bare", "Goodput of at least", "Below bare")
     header += (f"Refusals within {LATEST_REFUSAL} deadlines",)
-    print_table(header, [overloads(kind, seeds, misses) for kind in LEAST_GOODPUT])
-    header = ("Kind", "Workloads", "Healthy requests", "Refused")
-    print_table(header, [harmless(kind, seeds, misses) for kind in HARMLESS])
+    print_table(header, [overloads(serve, kind, seeds, misses) for kind in LEAST_GOODPUT])
+    header = ("Kind", "Workloads", "Healthy requests", "Refused", "In the worst workload")
+    print_table(header, [harmless(serve, kind, seeds, misses) for kind in HARMLESS])
     print_table(("Kind", "Seed", "Miss", "Workload"), misses)
 
 

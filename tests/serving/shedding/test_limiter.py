@@ -100,10 +100,10 @@ def test_a_queue_that_loses_no_deadline_sheds_nothing(serve, work):
 
 
 @every_server
-def test_patient_callers_are_served_and_do_not_hide_the_misses_of_the_rest(serve, work):
-    patient = traffic(80, 0, 4, work)
-    visits = serve(patient + traffic(500, 0, 4, work, timeout=0.5))
-    assert goodput(visits, 2, 4) >= 170 and count(patient, "ok") == len(patient)
+def test_callers_with_no_deadline_are_served_and_do_not_hide_the_misses_of_the_rest(serve, work):
+    unhurried = traffic(80, 0, 4, work)
+    visits = serve(unhurried + traffic(500, 0, 4, work, timeout=0.5))
+    assert goodput(visits, 2, 4) >= 170 and count(unhurried, "ok") == len(unhurried)
 
 
 @pytest.mark.parametrize("threads", [False, True])
@@ -220,10 +220,21 @@ def test_a_slowdown_that_loses_deadlines_without_a_queue_costs_only_a_trial(medi
     assert count(bare, "ok") - count(visits, "ok") < 0.1 * len(visits)
 
 
-@pytest.mark.parametrize(("longest", "quiet_from"), [(55, 0), (120, 500)])
-def test_long_polls_with_no_deadline_cost_at_most_one_trial(longest, quiet_from):
+@pytest.mark.parametrize(("longest", "trial"), [(55, 0), (120, 500)])
+def test_long_polls_with_no_deadline_cost_at_most_one_trial(longest, trial):
     visits = unlimited(traffic(2, 0, 4000, lambda chance, now: min(chance.expovariate(0.002), longest)))
-    assert count(visits, "shed", quiet_from) == 0
+    first = min((visit.sent for visit in visits if visit.end == "shed"), default=0)
+    assert count(visits, "shed", first + trial) == 0
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+@pytest.mark.parametrize("slow", [0.03, 0.3])
+def test_an_idle_server_with_some_slow_requests_refuses_none(slow, cancels):
+    def work(chance, now):
+        return chance.uniform(0.6, 1.4) if chance.random() < slow else 0.02
+
+    visits = unlimited(traffic(50, 0, 300, work, timeout=1), cancels=cancels)
+    assert count(visits, "late") > 100 and count(visits, "shed") == 0
 
 
 def test_refusals_end_when_an_overload_gives_way_to_a_partial_hang():
@@ -263,9 +274,11 @@ def test_an_earlier_burst_with_no_deadline_does_not_hide_an_overload():
 
 def test_callers_with_no_deadline_who_fill_most_of_a_pool_do_not_hide_an_overload():
     hurried = [Visit(i / 25, 0.2, timeout=1) for i in range(1000)]
-    patient = [Visit(i / 12, 0.2) for i in range(480)]
-    serve_through_middleware(hurried + patient, 4, cancels=False)
-    assert count(patient, "ok") == len(patient) and goodput(hurried, 10, 40) >= 6  # of the 8 that are left
+    unhurried = [Visit(i / 12, 0.2) for i in range(480)]
+    serve_through_middleware(hurried + unhurried, 4, cancels=False)
+    assert (
+        count(unhurried, "ok") == len(unhurried) and goodput(hurried, 10, 40) >= 6
+    )  # of the 8 that are left
 
 
 def test_a_fixed_limit_is_exact_and_holds_repeats_to_half_after_a_refusal():
@@ -284,6 +297,11 @@ def test_a_server_counts_as_refusing_for_a_moment_after_a_refusal():
     assert permit and not limiter.refusing(0)
     assert limiter.admit(1, "/", repeat=False) is None
     assert limiter.refusing(1.5) and not limiter.refusing(5)
+
+
+def test_a_soft_deadline_that_runs_out_in_the_queue_counts_as_not_stated():
+    permit = Limiter(Shedding()).admit(0, "/", repeat=False, pooled=True, deadline=0.001)
+    assert permit.start(0.002, 0.001)
 
 
 def test_a_pool_that_dropped_its_whole_queue_is_tried_again():

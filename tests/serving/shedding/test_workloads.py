@@ -3,14 +3,28 @@
 import pytest
 
 from tests.serving.shedding.simulated import count, serve_through_middleware, serve_with_workers
-from tests.serving.shedding.workloads import HARMLESS, generate, mixed_deadlines, one_deadline
+from tests.serving.shedding.workloads import (
+    generate,
+    healthy,
+    hung_route,
+    mixed_deadlines,
+    no_queue,
+    one_deadline,
+    tiny_deadlines,
+)
 
 
-@pytest.mark.parametrize("kind", HARMLESS)
+@pytest.mark.parametrize("kind", [healthy, hung_route, tiny_deadlines])
 @pytest.mark.parametrize("seed", range(3))
 def test_no_healthy_request_is_refused(kind, seed):
-    healthy = [visit for visit in generate(kind, seed).run(serve_through_middleware) if visit.healthy]
-    assert count(healthy, "ok") == len(healthy) > 0
+    visits = [visit for visit in generate(kind, seed).run(serve_through_middleware) if visit.healthy]
+    assert count(visits, "ok") == len(visits) > 0
+
+
+@pytest.mark.parametrize(("serve", "seeds"), [(serve_through_middleware, 3), (serve_with_workers, 100)])
+def test_a_tail_of_late_answers_is_not_taken_for_a_queue(serve, seeds):
+    visits = [visit for seed in range(seeds) for visit in generate(no_queue, seed).run(serve)]
+    assert count(visits, "late") > 0 and count(visits, "shed") == 0
 
 
 @pytest.mark.parametrize(("kind", "least"), [(one_deadline, 0.8), (mixed_deadlines, 0.5)])

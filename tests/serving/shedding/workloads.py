@@ -1,4 +1,4 @@
-"""Seeded workloads of five kinds, and what is measured of each. `benchmarks.shedding` runs many of them."""
+"""Seeded workloads of six kinds, and what is measured of each. `benchmarks.shedding` runs many of them."""
 
 import dataclasses
 import math
@@ -15,6 +15,8 @@ SHAPES = {
     "exponential": lambda chance: chance.expovariate(1),
     "two modes": lambda chance: chance.uniform(0.9, 1.1) * (2.6 if chance.random() < 0.2 else 0.6),
 }
+# These are only for servers with no queue, and need no mean of 1.
+TAILS = SHAPES | {"heavy tail": lambda chance: chance.lognormvariate(0, 1.5)}
 
 
 def between(chance, low, high):
@@ -193,15 +195,65 @@ def tiny_deadlines(chance):
     return _beside_healthy(chance, flood)
 
 
+def _latency_with_a_tail(chance, tail):
+    """Draws latencies, in deadlines, of which the share `tail` is over 1. Also gives their name."""
+    name = chance.choice(list(TAILS))
+    shape = TAILS[name]
+    if chance.random() < 0.7:
+        edge = sorted(shape(chance) for _ in range(400))[int(400 * (1 - tail))]
+        return (lambda own: shape(own) / edge), name
+    usual, longest = between(chance, 0.002, 0.1), chance.choice([1.4, 3])
+    rare = tail * (longest - 0.6) / (longest - 1)
+    return (
+        lambda own: own.uniform(0.6, longest) if own.random() < rare else usual * shape(own)
+    ), f"{name} of {usual:.3f} with a slow mode"
+
+
+def no_queue(chance):
+    """Nothing waits, but 0.5% to 30% of requests take longer than their deadline. The rest are healthy.
+
+    The tail is there from the start, or comes at once or gradually. The load may step up as well.
+    """
+    deadline, tail, hits = between(chance, 0.3, 30), between(chance, 0.005, 0.3), _hits(chance)
+    stop, onset, visits = 30 * deadline, chance.uniform(3, 10) * deadline, []
+    latency, name = _latency_with_a_tail(chance, tail)
+    change, before = chance.choice(["steady", "step", "ramp"]), between(chance, 0.05, 0.7)
+    ramp = {"steady": 0, "step": 1e-9, "ramp": chance.uniform(1, 10) * deadline}[change]
+
+    class Slowing(Flow):
+        def visit(self, own, now):
+            visit, grown = super().visit(own, now), min(max((now - onset) / ramp, 0), 1) if ramp else 1
+            visit.work *= latency(own) * (before + (1 - before) * grown)
+            visit.healthy = visit.work < deadline
+            return visit
+
+    paths, rate = _paths(chance, chance.randint(1, 3)), between(chance, 3, 60) / deadline
+    for path in paths:
+        flow = Slowing(path, deadline, deadline, "constant", hits, limited=False)
+        if chance.random() < 0.25:
+            visits += flow.closed_loop(chance, math.ceil(rate * deadline / 2), deadline / 2, 0, stop)
+        else:
+            visits += flow.open_loop(chance, rate / len(paths), 0, stop)
+        if chance.random() < 0.4:
+            at = chance.choice([onset, chance.uniform(0, stop)])
+            visits += flow.open_loop(chance, rate * chance.uniform(1, 4), at, at + 3 * deadline)
+    cancels = chance.random() < 0.5
+    about = (
+        f"{tail:.1%} late, {name}, {change}, {len(paths)} routes, {rate * deadline:.0f} a deadline, "
+        f"{hits:.0%} hits, {'reads' if cancels else 'writes'}"
+    )
+    return Workload(visits, math.inf, about, cancels, onset, deadline)
+
+
 OVERLOADS = (one_deadline, mixed_deadlines)
-HARMLESS = (healthy, hung_route, tiny_deadlines)
+HARMLESS = (healthy, hung_route, tiny_deadlines, no_queue)
 
 
 def generate(kind, seed):
     """A harmless kind is drawn again until the bare server answers healthy requests in half their time."""
     for draw in range(1000):
         name = f"{kind.__name__} {seed} {draw}"
-        if kind in OVERLOADS or all(
+        if kind in (*OVERLOADS, no_queue) or all(
             visit.end == "ok" and visit.ended - visit.sent <= visit.timeout / 2
             for visit in kind(random.Random(name)).run(serve_with_workers, shedding=None)
             if visit.healthy

@@ -46,18 +46,18 @@ class Permit:
         limiter.latest_allowed = allowed
         if waited >= allowed:
             limiter.waiting.note_miss(now, waited)
-        if now >= deadline:  # it is answered as late instead
-            return True
+        if now >= deadline:  # it is answered as late, or its deadline was soft and now counts as not stated
+            deadline, allowed = NEVER, DEFAULT_ALLOWED
         if self._route is None:
             return limiter.waiting.admits(now, waited, 0, allowed, repeat=repeat)
         path, limit = limiter.paths.find(self._route, now, allowed)
         if not limiter.waiting.admits(now, waited, limit.recent.latency, allowed, repeat=repeat):
             return False
-        if not (path.is_spared(limit) or limit.admits(now, allowed, repeat=repeat)):
+        if not (path.is_unaffected(limit) or limit.admits(now, allowed, repeat=repeat)):
             return False
         limit.running += 1
         self._running = path, limit
-        self._started, self._allowed, self._in_flight = now, allowed, limit.running
+        self._started, self._deadline, self._allowed, self._in_flight = now, deadline, allowed, limit.running
         return True
 
     def release(self, now: float, *, timed_out: bool = False) -> None:
@@ -66,6 +66,7 @@ class Permit:
             return
         (path, limit), self._running = self._running, None
         latency, took, allowed = max(now - self._started, 1e-9), now - self._came, self._allowed
+        timed_out |= now >= self._deadline
         with self._limiter.lock:
             limit.running -= 1
             # The wait for a loop goes on after the start, at every `await`, so less of it has been seen.

@@ -16,14 +16,14 @@ _SEGMENT_WITH_DIGIT = re.compile("/[^/0-9]*[0-9][^/]*")
 
 @dataclasses.dataclass(slots=True)
 class Path:
-    allowed: Peak  # by its most patient callers
+    allowed: Peak  # by its callers with the longest deadlines
     limit: RouteLimit | None = None
     arrivals: float = 0.0
     arrived_at: float = -math.inf
     prompt_at: float = -math.inf  # when it last took on a request that it then answered promptly
     slow_at: float = -math.inf
 
-    def is_spared(self, limit: RouteLimit) -> bool:
+    def is_unaffected(self, limit: RouteLimit) -> bool:
         """Whether all its answers have been prompt while the limit that it shares was in trouble."""
         return limit is not self.limit and self.slow_at < limit.since - limit.recent.latency < self.prompt_at
 
@@ -34,7 +34,7 @@ class Paths:
     def __init__(self) -> None:
         # By hash, since a path may be long.
         self.by_hash = functools.lru_cache(KEPT_PATHS)(lambda _: Path(Peak(memory=60)))
-        self._slow_answers = Peak()  # of routes that began to shed, since others may share their queue
+        self._known_queue = Peak()  # the slowest answer of any route with a queue, which others may share
 
     def find(self, route: str, now: float, allowed: float) -> tuple[Path, RouteLimit]:
         """`route` is a gRPC method, or an HTTP method and path, in which a digit marks a parameter."""
@@ -49,5 +49,5 @@ class Paths:
             if sharer.limit is not None or sharer.arrivals >= _BUSY:
                 break
             sharer = self.by_hash(hash("/".join(parts[:depth]) + "/"))
-        sharer.limit = sharer.limit or RouteLimit(self._slow_answers)
+        sharer.limit = sharer.limit or RouteLimit(self._known_queue)
         return path, sharer.limit

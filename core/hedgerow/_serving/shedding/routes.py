@@ -1,15 +1,13 @@
 """The queue inside the handlers, such as that of a connection pool, of which only latency can be seen.
 
-OPEN or SLOW -> SHEDDING   latency is over the target, deadlines are being missed, and an answer came slowly
-SHEDDING -> OPEN           refusals have ceased
-SHEDDING -> SLOW           fewer requests in flight prove no quicker, so the latency is the handlers' own
-SLOW -> OPEN               latency has fallen far, all deadlines are missed, or most have been for long
+A route begins to shed when its latency is over the target, an answer came slowly, and `QueueEvidence` blames
+the misses on a queue. It stops when refusals have ceased, or when fewer requests in flight prove no quicker.
 """
 
 import dataclasses
-import enum
 import math
 
+from hedgerow._serving.shedding.evidence import QueueEvidence
 from hedgerow._serving.shedding.rules import SLOW, TARGET, Peak, Refusals
 
 # These times are multiples of the time that the route's requests allow.
@@ -18,18 +16,10 @@ _DRAIN = 2  # for the queue that was there when the shedding began
 _REVIEW = 3  # between two looks at whether the shedding helps
 _CALM = 3  # with no refusal, which ends the shedding
 _TRUST = 40  # for which a review's finding stands
-# The share of request time that must go to misses before anything is refused.
-_MISSED = 0.2
 # Latency is clearly higher than another at this many times as much.
 _HIGHER = 1.2
 # The target rises for handlers that need half the time with no queue, but only to this share of it.
 _HIGHEST_TARGET = 0.75
-
-
-class State(enum.Enum):
-    OPEN = enum.auto()
-    SHEDDING = enum.auto()  # the only one in which anything is refused
-    SLOW = enum.auto()
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,13 +34,12 @@ class Means:
     def add(self, latency: float, allowed: float, in_flight: float, missed: bool) -> None:
         if missed and self.latency:  # it may have been cut off, so it cannot show that more would fit
             in_flight = max(min(in_flight, latency * self.in_flight / self.latency), 1)
-        # By duration, so that cache hits count for nothing. Capped, so that neither a long tail nor
-        # the long waits of patient callers rule.
+        # By duration, so that cache hits count for nothing. Capped, so that the slowest do not dominate.
         weight = min(latency, allowed / 3, self.allowed / 3)
         self.weight += weight
         share = weight / self.weight
         self.latency += share * (latency - self.latency)
-        # The harmonic mean, so that a few patient callers do not hide the misses of the rest.
+        # The harmonic mean, so that a few long deadlines do not hide the misses of the rest.
         self.allowed = 1 / (share / allowed + (1 - share) / self.allowed)
         self.in_flight += share * (in_flight - self.in_flight)
         self.missed += share * (missed - self.missed)
@@ -63,21 +52,20 @@ class Means:
 
 
 class RouteLimit:
-    def __init__(self, slow_elsewhere: Peak) -> None:
-        self.state, self.since = State.OPEN, -math.inf  # when it last began to shed
+    def __init__(self, known_queue: Peak) -> None:
+        self.shedding, self.since = False, -math.inf  # when it last began to shed
         self.running, self.recent, self._refusals = 0, Means(), Refusals()
-        self._slow_answers, self._slow_elsewhere = Peak(), slow_elsewhere
+        self._evidence, self._slow_answers, self._known_queue = QueueEvidence(), Peak(), known_queue
         self._slowest = 0.0  # of the answers since the shedding began
         self._latest_answer = 0.0  # its latency
-        self._admitted_at = self._answered_at = self._period_began = self._trusted_until = -math.inf
+        self._admitted_at = self._period_began = self._trusted_until = -math.inf
         self._period, self._in_flight_before = Means(), (0.0, 0.0)  # in the two periods before this one
         self._own_latency = 0.0  # with no queue, if a review has found it
 
     def admits(self, now: float, allowed: float, *, repeat: bool) -> bool:
         recent, refusals = self.recent, self._refusals
-        if self.state is State.SHEDDING and now - max(refusals.latest, self.since) > _CALM * recent.allowed:
-            self.state = State.OPEN
-        at_risk = self.state is State.SHEDDING and self._slowest > SLOW * allowed
+        self.shedding &= now - max(refusals.latest, self.since) <= _CALM * recent.allowed
+        at_risk = self.shedding and self._slowest > SLOW * allowed
         # Some request must go on, even if those that run never end, or nothing more would be learned.
         if at_risk and self.running and now - self._admitted_at < recent.allowed:
             room = recent.in_flight * self._target(allowed) / recent.latency + 0.4  # so that 1 can become 2
@@ -90,25 +78,23 @@ class RouteLimit:
         return min(max(TARGET * allowed, _HIGHER * self._own_latency), _HIGHEST_TARGET * allowed)
 
     def record(self, now: float, latency: float, allowed: float, in_flight: int, *, timed_out: bool) -> None:
-        shedding = self.state is State.SHEDDING
+        shedding = self.shedding
         # To outlast a deadline that was only assumed is grounds for shedding, but not for keeping it up.
         missed = timed_out or (not shedding and latency >= max(allowed, _HIGHER * self._own_latency))
-        if not missed:
+        usual = min(allowed, self.recent.allowed) if self.recent.weight else allowed
+        if missed:
+            self._evidence.missed(allowed, in_flight)
+        else:
+            self._evidence.answered(latency, usual, in_flight)
             self._latest_answer = latency
-        elif self._latest_answer > SLOW * allowed:
-            # The queue may have outgrown every deadline, so keep the evidence until the means have followed.
-            self._slow_answers.note(now, self._slow_answers.get(now))
-        if not missed and latency > SLOW * min(allowed, self.recent.allowed):
+        if missed and self._latest_answer > SLOW * allowed:
+            # The queue may have outgrown every deadline, so remember the last slow answer while misses go on.
+            self._slow_answers.note(now, self._latest_answer)
+        elif not missed and latency > SLOW * usual:
             self._slow_answers.note(now, latency)
             self._slowest = max(self._slowest, latency)
         if shedding and now - latency < self.since:  # one from before says nothing of the limit
             return
-        if shedding and not missed:
-            if now - self._answered_at > 2 * self.recent.allowed and latency < _HIGHEST_TARGET * allowed:
-                self.recent, self._period, self._period_began = Means(), Means(), now  # an outage is over
-            self._answered_at = max(self._answered_at, now)
-        if now > self._trusted_until:
-            self._own_latency = 0
         self.recent.fade(now)
         self.recent.add(latency, allowed, in_flight, missed)
         if not shedding:
@@ -120,22 +106,19 @@ class RouteLimit:
                 self._review(now)
 
     def _look_for_a_queue(self, now: float) -> None:
-        recent = self.recent
-        if self.state is State.SLOW:
-            if not 0 < self._own_latency < 4 * recent.latency or recent.missed > 0.95:
-                self.state, self._own_latency = State.OPEN, 0
-            elif recent.missed < 0.5:
-                self._trusted_until = now + _TRUST * recent.allowed
-        slowest = max(self._slow_answers.get(now), self._slow_elsewhere.get(now))
+        recent, elsewhere = self.recent, self._known_queue.get(now)
+        tolerated_misses = 0.95 if now < self._trusted_until else 0.5
+        if recent.missed > tolerated_misses or self._own_latency > 4 * recent.latency:
+            self._own_latency = 0
+        slowest = max(self._slow_answers.get(now), elsewhere)
         if (
-            recent.latency > max(TARGET * recent.allowed, _HIGHER * self._own_latency)
-            and recent.missed > _MISSED
-            and recent.missed * recent.weight > recent.allowed / 2  # which takes more than one miss
+            (self._evidence.suffices(recent.in_flight) or (elsewhere and recent.missed > 0.3))
+            and recent.latency > max(TARGET * recent.allowed, _HIGHER * self._own_latency)
             and slowest > SLOW * recent.allowed
         ):
-            self.state, self.since, self._slowest = State.SHEDDING, now, slowest
-            self._slow_elsewhere.note(now, self._slow_answers.get(now))
-            self._answered_at = self._period_began = now + _DRAIN * recent.allowed
+            self.shedding, self.since, self._slowest = True, now, slowest
+            self._known_queue.note(now, self._slow_answers.get(now))
+            self._period_began = now + _DRAIN * recent.allowed
             self._period, self._in_flight_before = Means(), (0, recent.in_flight)
 
     def _review(self, now: float) -> None:
@@ -144,6 +127,8 @@ class RouteLimit:
         self._period, self._period_began, self._in_flight_before = Means(), now, (earlier, period.in_flight)
         falling = period.in_flight < 0.9 * earlier and earlier < 0.9 * earliest
         too_high = self._target(period.allowed) * (1 if falling else _HIGHER)
-        if period.latency > too_high and self.recent.latency > max(too_high, 0.9 * period.latency):
-            self.state, self._own_latency = State.SLOW, max(period.latency, self.recent.latency)
+        if period.latency <= too_high or self.recent.latency <= max(too_high, 0.9 * period.latency):
+            self._known_queue.note(now, self._slowest)
+        elif not self._known_queue.get(now):  # or else other routes may be what keeps the queue long
+            self.shedding, self._own_latency = False, max(period.latency, self.recent.latency)
             self._trusted_until = now + _TRUST * period.allowed
