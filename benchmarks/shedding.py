@@ -1,7 +1,7 @@
 """How `Shedding()` does on generated workloads, through the real middleware in virtual time.
 
 tests/serving/shedding/workloads.py draws each workload from its kind and seed, so the figures do not depend
-on the machine. The shedder was tuned on seeds below 10,000; keep any tuning away from those that are run here.
+on the machine. The shedder was tuned on seeds below 10,000; keep tuning away from those that are run here.
 The bare server is a model of the same pool, whose reads also end at their deadline. `--model` puts the
 shedder in that model too, which is about ten times as quick.
 """
