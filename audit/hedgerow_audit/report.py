@@ -13,7 +13,7 @@ RULES = {
     "endless-retry": "This retry has no limit on attempts or time, so a lasting failure becomes a hang",
     "retry-never-fires": "This retry never fires, since a generator fails after its decorator has returned",
     "nested-retries": "Several layers retry this call, so an outage multiplies the load and the wait",
-    "broad-retry": "Any exception is retried, so bugs and refusals such as 401 are repeated too",
+    "broad-retry": "Any exception is retried, so bugs and final answers such as 401 are repeated too",
     "retried-write": "This write is retried with no key, so it happens twice when an answer is lost",
     "over-deadline": "This call can outlast the deadline, so the work is late or killed before it gives up",
     "ignores-retry-after": "Statuses are retried without reading Retry-After, so a rate limit is hit again",

@@ -147,10 +147,8 @@ def _rows(verdict: Verdict) -> Iterator[tuple[str, str]]:
         yield "baggage", "sent to any host" if policy.baggage else "never sent"
     if isinstance(policy, A6Policy) and policy.wait_for_ready is not None:
         yield "wait for ready", "yes" if policy.wait_for_ready else "no"
-    yield (
-        "most attempts",
-        "as many as fit" if policy.retry and policy.retry.attempts is None else str(verdict.attempts),
-    )
+    unlimited = policy.retry and policy.retry.attempts is None
+    yield "most attempts", "as many as fit" if unlimited else str(verdict.attempts)
     yield "worst case", f"{duration(verdict.worst_case)} ({verdict.formula})"
     for problem in verdict.problems:
         yield "PROBLEM", problem

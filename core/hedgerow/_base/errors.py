@@ -3,7 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+
+Theirs = TypeVar("Theirs", bound=Exception)
 
 
 class ConfigError(ValueError):
@@ -34,7 +36,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 ConfigError.__module__ = DeadlineExceeded.__module__ = CircuitOpen.__module__ = "hedgerow"
 
 
-def blend(theirs: type[Exception], ours: type[Exception] | None) -> Any:
+def blend(theirs: type[Theirs], ours: type[Exception] | None) -> type[Theirs]:
     """An error class that `except` clauses for a client library and for Hedgerow both catch."""
     return theirs if ours is None else _blended(cast(Any, theirs), cast(Any, ours))
 

@@ -66,15 +66,16 @@ def _process() -> object:
 
 
 _state_of = _process()
-# uWSGI forks while another thread may hold the GIL, and that worker hangs. So none starts before a first use.
+# If uWSGI forks while another thread holds the GIL, the worker hangs. So under uWSGI no thread is started
+# until Hedgerow is first used.
 _threads_of = None if "uwsgi" in sys.modules else _state_of
-_noticing: dict[object, Any] = {}  # one for each process, so that none is inherited locked
+_noticing: dict[object, Any] = {}  # a lock for each process, since an inherited one may be held
 _resets: list[Callable[[], None]] = [reset]
 _resumes: list[Callable[[], None]] = []
 
-# For what drops the state of the process before. It must start no thread.
+# Registers a callback that drops the state inherited from the parent. It must start no thread.
 on_fork = _resets.append
-# For what restarts background work. It waits for the first use, as a new worker may yet patch threads.
+# Registers one that restarts background work. It runs at the first use, as gevent may yet patch threads.
 after_fork = _resumes.append
 
 

@@ -54,10 +54,8 @@ def read_milliseconds(headers: Headers, name: str) -> float:
     """The smallest time left, in seconds, among the values of one header. Infinity if none is usable."""
     if name not in headers:
         return math.inf
-    parts = (
-        part for part in _valid(headers[name], _DECIMAL) if len(part.partition(".")[0].lstrip("0")) <= 10
-    )
-    return min(map(float, parts), default=math.inf) / 1000
+    least = min(map(float, _valid(headers[name], _DECIMAL)), default=math.inf)
+    return least / 1000 if least < 1e10 else math.inf
 
 
 def read_timeout(headers: Headers) -> float:
@@ -105,16 +103,16 @@ def read_retry_after(headers: Headers) -> float | None:
         if (parts := _valid(value, _DECIMAL)) and len(parts) == value.count(",") + 1:
             return min(max(map(float, parts)) * unit, LONGEST_HINT)
     now = time.time()
-    until = _read_date(headers.get(RETRY_AFTER, ""), now)
+    until = read_date(headers.get(RETRY_AFTER, ""), now)
     if until is None:
         return None
-    sent = _read_date(headers.get("date", ""), now)
+    sent = read_date(headers.get("date", ""), now)
     if sent is not None and abs(sent - now) > _CLOCK_SKEW:
         now = sent
     return min(until - now, LONGEST_HINT) if until > now else None
 
 
-def _read_date(value: str, now: float) -> float | None:
+def read_date(value: str, now: float) -> float | None:
     try:
         fields = email.utils.parsedate_tz(value)
         if fields is None:

@@ -13,8 +13,6 @@ from hedgerow._base.errors import DeadlineExceeded
 class Alarm:
     """Like `asyncio.timeout`, but it asks `instant()` again before it rings, since deadlines can lapse."""
 
-    __slots__ = ("_instant", "_task", "_cancelling", "_timer", "rang")
-
     def __init__(self, instant: Callable[[], float]) -> None:
         self._instant = instant
         self._timer: asyncio.TimerHandle | None = None
@@ -49,12 +47,16 @@ class Alarm:
 
 
 @types.coroutine
-def within(instant: Callable[[], float], awaitable: Awaitable[Any]) -> Generator[Any, None, Any]:
-    """Await under an `Alarm` that is set only if it has to wait. Most chunks of a body are already there."""
+def within(time_left: Callable[[], float], awaitable: Awaitable[Any]) -> Generator[Any, None, Any]:
+    """Await, but raise `DeadlineExceeded` once `time_left()` has run out.
+
+    The first step is taken by hand, so that no timer is set for a chunk that has already arrived. A timer for
+    every chunk would triple the CPU that Hedgerow adds to a streamed body.
+    """
     steps = awaitable.__await__()
     try:
         waiting = steps.send(None)
-        with Alarm(instant):
+        with Alarm(lambda: clock.now() + time_left()):
             while True:
                 try:
                     yield waiting

@@ -1,6 +1,7 @@
 """What a call inherits from the code around it: the deadline, the request being served, and overrides."""
 
 import contextlib
+import dataclasses
 from collections import ChainMap
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
@@ -18,23 +19,15 @@ from hedgerow._runtime.hop import NO_LIMIT, Effect, Hop, Limit
 Changes = ChainMap[str, Any]
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Scope:
-    """The immutable value of the context variable."""
+    """The value of the context variable. It is replaced, and never changed."""
 
-    __slots__ = ("limit", "hop", "changes", "detached")
-
-    def __init__(
-        self,
-        limit: float = NEVER,
-        hop: Hop | None = None,
-        changes: Changes | None = None,
-        detached: bool = False,
-    ) -> None:
-        self.limit = limit  # from `deadline()` blocks alone, since the hop's may lapse
-        self.hop = hop
-        self.changes = changes
-        # The hop's deadline does not apply. It still hears how calls end, or retries would multiply.
-        self.detached = detached
+    limit: float = NEVER  # from `deadline()` blocks alone, since the hop's may lapse
+    hop: Hop | None = None
+    changes: Changes | None = None
+    # The hop's deadline does not apply. The hop is still told how calls end, or retries would multiply.
+    detached: bool = False
 
     def visible_limit(self) -> Limit:
         """What `remaining()` and `check()` go by."""
@@ -157,6 +150,6 @@ def override(**settings: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        # A task born in the block must not go on treating its writes as safe.
+        # A task that was started in the block shares this dict, and must lose the overrides too.
         settings.clear()
         leave(token)

@@ -16,10 +16,6 @@ _LEAST_SWEEP = 256
 
 
 class Timer:
-    """What `call_later` gives."""
-
-    __slots__ = ("callback",)
-
     def __init__(self, callback: Callable[[], object]) -> None:
         self.callback: Callable[[], object] | None = callback
 
@@ -86,7 +82,7 @@ def _fire(timer: Timer) -> None:
     try:
         if callback is not None:
             callback()
-    except BaseException:  # even SystemExit must not end the thread that every deadline needs
+    except BaseException:  # even SystemExit: every blocking call's deadline depends on this thread
         logging.getLogger("hedgerow").exception("a timer failed")
 
 

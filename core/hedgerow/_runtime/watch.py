@@ -1,4 +1,4 @@
-"""`load`, and the policies that follow their file. Calls read it only once, after a fork."""
+"""`load`, and the policies that follow their file. A background thread reads it, so calls do not wait."""
 
 import logging
 import os
@@ -19,7 +19,8 @@ logger = logging.getLogger("hedgerow")
 
 # The seconds between two looks at a file.
 INTERVAL = 1.0
-# How many further looks must find a change as it was: any change, and one that looks like a write under way.
+# A change is adopted once this many more looks find the file the same. One that got shorter may be half
+# written, so it needs more.
 _SETTLED, _SETTLED_IF_SHORTER = 1, 10
 _END_MARK = b"# end"
 

@@ -16,7 +16,7 @@ Value = TypeVar("Value", bound=str | bytes)
 
 HINTS = frozenset({wire.RETRY_AFTER, wire.RETRY_AFTER_MS, wire.PUSHBACK})
 STOPS = frozenset({wire.SHOULD_RETRY, wire.PUSHBACK})
-ABOUT_REFUSAL = frozenset({wire.UNPROCESSED, wire.REFUSED})
+UNPROCESSED_HEADERS = frozenset({wire.UNPROCESSED, wire.REFUSED})
 
 # A handler may relay a failure from one protocol to the other.
 _AS_HTTP: dict[Status | None, int] = {
@@ -92,7 +92,7 @@ class Answers:
         `status` is None while that is not known. `error` is the one that the handler is dealing with.
         """
         names = {name.lower() for name, _ in headers}
-        dropped, added = names & ABOUT_REFUSAL, []
+        dropped, added = names & UNPROCESSED_HEADERS, []
         # Unless we refused the request, such a header was relayed and says nothing of what was done here.
         if self.refused and wire.UNPROCESSED in names:
             added = [

@@ -19,9 +19,9 @@ from hedgerow._runtime.alarm import Alarm
 from hedgerow._runtime.hop import NO_LIMIT, Effect, Hop, Limit, Source
 from hedgerow._serving.server import DEFAULT_GRACE, Server
 
-# Each server below keeps back a little time, so a call can run out of it this long before the deadline.
+# Each server downstream answers a little before its deadline, so a call can time out this long before ours.
 _EARLY = 0.2
-# How often to ask again whether a handler may be cancelled. Threads change that, so nothing wakes us.
+# How often to ask again whether a handler may be cancelled. Other threads change the answer, so it is polled.
 _DETACHED_POLL = 0.005
 _POLL = 0.1
 
@@ -108,7 +108,7 @@ class RequestDeadline(Hop):
 
     def limit_for(self, effect: Effect, started: float) -> Limit:
         limit = self.limit()
-        # What an abandoned handler left behind may be a worker that other requests need.
+        # A task that an abandoned handler started may be a shared worker, so only its reads stay limited.
         if self.phase is Phase.LAPSED or (self.phase is Phase.ABANDONED and effect != "read"):
             return NO_LIMIT
         may_write = effect == "write" or self._is_clean_up(effect, started)
@@ -163,7 +163,7 @@ class RequestDeadline(Hop):
 
     @property
     def ends_when_caller_leaves(self) -> bool:
-        """Whether the adapter should watch for that. A closed browser tab has not asked to stop anything."""
+        """Only if the caller stated a timeout, or the server asks for it. A closed tab stops nothing."""
         asked = self._caller_stated or self._server.cancel_on_disconnect
         return asked and self._is_read and not self.is_write
 

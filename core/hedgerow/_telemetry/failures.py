@@ -30,7 +30,7 @@ def failure_name(protocol: Protocol, outcome: Outcome | None, error: BaseExcepti
     if error is not None and not outcome.out_of_time:
         if protocol == "grpc" and outcome.status == "UNAVAILABLE" and (name := _from_details(error)):
             return name
-        # Once a connection is made, a failure to connect can only be one that the caller was handling.
+        # If the request left, a connect error among its causes belongs to an earlier call of the caller's.
         never_left = outcome.unsent or outcome.result == "local"
         if protocol == "http" and (name := _from_causes(error)) and (never_left or name == "tls_failed"):
             return name

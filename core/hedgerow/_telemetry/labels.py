@@ -35,7 +35,7 @@ class Bounded:
 
 
 class LabelTable:
-    """Addresses come and go, so they have a limit of their own, and cannot crowd out an operation."""
+    """Addresses change often, so they have a limit of their own and cannot use up that of operations."""
 
     def __init__(self, addresses: int = LABEL_SETS) -> None:
         self._operations = Bounded(LABEL_SETS)

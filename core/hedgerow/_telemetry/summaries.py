@@ -74,11 +74,8 @@ class _Summaries:
     def _summarize(self, warning: _Warning) -> None:
         now = clock.real_now()
         with self._lock:
-            repeats, seconds, (message, args, fields) = (
-                warning.repeats,
-                now - warning.written_at,
-                warning.latest,
-            )
+            repeats, seconds = warning.repeats, now - warning.written_at
+            message, args, fields = warning.latest
             warning.repeats, warning.written_at, warning.timer = 0, now, None
         if repeats:
             fields = {**fields, "hedgerow.log.count": repeats}

@@ -2,8 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
 
 from hedgerow._base import clock, repairs, wire
 from hedgerow._base.clock import LONGEST
@@ -13,7 +12,8 @@ from hedgerow._base.shared import notice_fork
 from hedgerow._base.validation import check_count, check_keywords
 from hedgerow._calling.client import ClientOptions
 from hedgerow._calling.sender import DEFAULT_TIMEOUT
-from hedgerow._runtime import alarm, timers, workers
+from hedgerow._runtime import timers, workers
+from hedgerow._runtime.alarm import within
 from hedgerow._runtime.timers import Timer, from_finalizer
 from hedgerow._serving.idempotency.answers import Answer, Problem
 from hedgerow._serving.idempotency.identity import Identity
@@ -37,8 +37,3 @@ def call_later(seconds: float, callback: Callable[[], object]) -> Timer:
 def in_thread(job: Callable[[], object]) -> None:
     """Start `job` at once, on a reused thread and in a copy of this context. It must not raise."""
     workers.submit(functools.partial(contextvars.copy_context().run, job))
-
-
-def within(time_left: Callable[[], float], awaitable: Awaitable[Any]) -> Awaitable[Any]:
-    """Await, but raise `DeadlineExceeded` once `time_left()` gives no more seconds."""
-    return alarm.within(lambda: clock.now() + time_left(), awaitable)

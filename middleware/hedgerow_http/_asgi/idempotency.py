@@ -18,8 +18,9 @@ from hedgerow.adapter._toolkit import (
     idempotency_keys,
     releasing,
 )
+from hedgerow_http._asgi import messages
 from hedgerow_http._asgi.lifespan import run_lifespan
-from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send, send_problem
+from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send, decoded, encoded
 from hedgerow_http._asgi.middleware import RESPONDER, HedgerowMiddleware
 from hedgerow_http._methods import DECLARED_SAFETY
 from hedgerow_http._serving import check_app
@@ -71,7 +72,7 @@ class IdempotencyMiddleware:
             )
         if scope["type"] != "http" or _ADMITTED in scope:  # a mounted application may have the middleware too
             return await self.app(scope, receive, send)
-        keys = idempotency_keys(_decoded(scope["headers"]))
+        keys = idempotency_keys(decoded(scope["headers"]))
         if not keys or DECLARED_SAFETY.get(scope["method"]) == "read":
             with releasing(None):  # a keyed handler may be calling this application in process
                 return await self.app(scope, receive, send)
@@ -88,14 +89,7 @@ class IdempotencyMiddleware:
         elif isinstance(verdict, Problem):
             await _refuse(send, verdict)
         else:
-            await send(
-                {
-                    "type": "http.response.start",
-                    "status": verdict.status,
-                    "headers": _encoded(verdict.headers),
-                }
-            )
-            await send({"type": "http.response.body", "body": verdict.body})
+            await messages.send_whole(send, verdict.status, verdict.headers, verdict.body)
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | Problem | None:
         """None if the client leaves first. Nothing is claimed by then, so its retry runs."""
@@ -117,14 +111,6 @@ def _content_length(headers: Iterable[tuple[bytes, bytes]]) -> float | None:
     return next(map(float, lengths), None)
 
 
-def _decoded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
-    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
-
-
-def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
-
-
 async def _identify(keyed: KeyedRequest[Scope], scope: Scope) -> Problem | None:
     try:
         return await keyed.identify_async(scope)
@@ -137,7 +123,7 @@ async def _identify(keyed: KeyedRequest[Scope], scope: Scope) -> Problem | None:
 
 
 async def _refuse(send: Send, problem: Problem) -> None:
-    await send_problem(send, problem.http_status, problem.detail, problem.headers)
+    await messages.send_problem(send, problem.http_status, problem.detail, problem.headers)
 
 
 class _Misplaced:
@@ -166,7 +152,7 @@ class _Recorder:
         self._body = io.BytesIO()
         self._sent: int | None = None  # bytes of the body; None until the start has gone
         self._streamed = False
-        self._in_doubt = False  # the answer may be a framework's report of an error that it will raise next
+        self._may_be_a_crash = False  # the answer may be a framework's 500 for an error that it raises next
         self._complete = False
         self._recording = True
         self._may_see_client_leave = asyncio.Event()
@@ -208,7 +194,8 @@ class _Recorder:
         elif self._recording and message["type"] == "http.response.body" and self._start:
             self._body.write(message.get("body", b""))
             self._complete = not message.get("more_body")
-            if self._body.tell() > self._keyed.service.max_answer or (self._complete and not self._in_doubt):
+            too_large = self._body.tell() > self._keyed.service.max_answer
+            if too_large or (self._complete and not self._may_be_a_crash):
                 await self._finish(self._answer())
             elif self._streamed and not self._complete:
                 await self._flush()
@@ -216,16 +203,16 @@ class _Recorder:
             await self._deliver(message)
 
     def _begin(self, start: Message) -> None:
-        headers = _encoded(self._keyed.answer_headers(start["status"], _decoded(start.get("headers", ()))))
+        headers = encoded(self._keyed.answer_headers(start["status"], decoded(start.get("headers", ()))))
         self._start = {**start, "headers": headers}
         self._streamed = _content_length(headers) is None
-        self._in_doubt = start["status"] == 500 and sys.exception() is not None
+        self._may_be_a_crash = start["status"] == 500 and sys.exception() is not None
         if self._streamed:
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(_STREAM_SECONDS, self._may_see_client_leave.set)
 
     def _answer(self) -> Answer:
-        return Answer(self._start["status"], self._body.getvalue(), _decoded(self._start["headers"]))
+        return Answer(self._start["status"], self._body.getvalue(), decoded(self._start["headers"]))
 
     async def _finish(self, answer: Answer | None) -> None:
         if self._recording:

@@ -11,12 +11,15 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-
 _DEEPEST_PREFIX = 16
 
 
 def encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
     return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+
+
+def decoded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
 
 
 def route_template(scope: Scope) -> str | None:
@@ -40,5 +43,9 @@ def route_template(scope: Scope) -> str | None:
 
 async def send_problem(send: Send, status: int, detail: str, headers: Iterable[tuple[str, str]] = ()) -> None:
     own, body = problem(status, detail)
-    await send({"type": "http.response.start", "status": status, "headers": encoded([*own, *headers])})
+    await send_whole(send, status, [*own, *headers], body)
+
+
+async def send_whole(send: Send, status: int | str, headers: Iterable[tuple[str, str]], body: bytes) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": encoded(headers)})
     await send({"type": "http.response.body", "body": body})

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 
 from hedgerow.adapter import ErrorAnswer, read_headers
+from hedgerow_http._asgi import messages
 from hedgerow_http._asgi.disconnect import DisconnectWatch
 from hedgerow_http._asgi.messages import (
     App,
@@ -15,9 +16,6 @@ from hedgerow_http._asgi.messages import (
     Receive,
     Scope,
     Send,
-    encoded,
-    route_template,
-    send_problem,
 )
 from hedgerow_http._django.internals import calling_frames, djangos_route
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
@@ -117,8 +115,7 @@ class Responder:
                 await self._late_answer
         if self._state is State.DISCONNECTED:
             with contextlib.suppress(OSError):  # nobody reads it, but layers further out expect an answer
-                await self._send({"type": "http.response.start", "status": CLIENT_LEFT, "headers": []})
-                await self._send({"type": "http.response.body"})
+                await messages.send_whole(self._send, CLIENT_LEFT, (), b"")
 
     async def _handle(self, error: Exception) -> bool:
         """Answer for an error whose cause is known. False if it is to be raised on."""
@@ -201,14 +198,14 @@ class Responder:
                 self._state = State.HOLDING
         if self._state is State.HOLDING:
             self._held.append(message)
-            if not _goes_on(message):
+            if not _has_more(message):
                 return
             await self._send_held(sys.exception())
         elif self._state in (State.WAITING, State.SENDING):
             await self._forward(message, sys.exception())
         elif message["type"] == "http.response.start":
             self._deadline.end(interrupted=(self.request.error or sys.exception()) is not None)
-        elif _goes_on(message) and self._scope.get("asgi", {}).get("spec_version", "2.0") >= "2.4":
+        elif _has_more(message) and self._scope.get("asgi", {}).get("spec_version", "2.0") >= "2.4":
             # From this version on, an endless stream learns only in this way that nobody reads it.
             raise ConnectionResetError("the request has already been answered")
 
@@ -220,12 +217,12 @@ class Responder:
     async def _forward(self, message: Message, error: BaseException | None) -> None:
         if message["type"] == "http.response.start":
             self._state, raw = State.SENDING, message.get("headers", ())
-            own = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
+            own = messages.decoded(raw)
             status, headers = self.request.respond(message["status"], own, error)
             if headers is not own or not isinstance(raw, list | tuple):  # an iterator is now used up
-                message = {**message, "status": status, "headers": encoded(headers)}
+                message = {**message, "status": status, "headers": messages.encoded(headers)}
         await self._send(message)
-        if message["type"] in _BODIES and not _goes_on(message):
+        if message["type"] in _BODIES and not _has_more(message):
             self._record()  # background tasks are no part of the request
 
     async def _answer(self, answer: ErrorAnswer, *, close: bool = False) -> None:
@@ -233,11 +230,11 @@ class Responder:
         self._state, headers = State.ANSWERED, [*answer.headers]
         if close and self._scope.get("http_version", "1.1").startswith("1"):
             headers.append(("connection", "close"))
-        await send_problem(self._send, int(answer.status), answer.detail, headers)
+        await messages.send_problem(self._send, int(answer.status), answer.detail, headers)
         self._record()
 
     def _note_route(self) -> None:
-        if self.request.observed and (route := self._djangos_route or route_template(self._scope)):
+        if self.request.observed and (route := self._djangos_route or messages.route_template(self._scope)):
             self.request.routed(route, span_name(self._scope["method"], route))
 
     def _record(self) -> None:
@@ -245,5 +242,5 @@ class Responder:
         self.request.record()
 
 
-def _goes_on(message: Message) -> bool:
+def _has_more(message: Message) -> bool:
     return bool(message.get("more_body"))

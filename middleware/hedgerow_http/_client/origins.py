@@ -61,7 +61,7 @@ class Endpoint(NamedTuple):
         return self._replace(path=urllib.parse.unquote(self.path))
 
 
-# Neither kind echoes an address that it refuses, since it may hold a password.
+# The errors below leave the bad address out, since it may hold a password.
 
 
 class ListedReplicas(Replicas):
@@ -84,8 +84,10 @@ class ResolvedReplicas(Replicas):
                 return ()
             return resolver()
 
-        refused = bool(inspect.iscoroutinefunction(resolver))  # and `Replicas` says why
-        super().__init__(resolver if refused else look_up)
+        is_async = bool(
+            inspect.iscoroutinefunction(resolver)
+        )  # passed on unwrapped, for `Replicas` to reject
+        super().__init__(resolver if is_async else look_up)
 
     def normalize(self, address: object) -> str:
         origin = Origin.parse(str(address))

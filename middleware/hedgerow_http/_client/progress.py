@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Literal
 
 from hedgerow.adapter import Attempt, now
-from hedgerow.adapter._toolkit import wire
+from hedgerow.adapter._toolkit import LONGEST, wire
 
 GIVE_WAY_SECONDS = 0.05
 
@@ -14,8 +14,6 @@ GIVE_WAY_SECONDS = 0.05
 _NOTICEABLE = 0.005
 # Libraries take zero to mean no limit, or no blocking.
 _SHORTEST = 0.0001
-# Longer limits overflow a socket's.
-LONGEST = 9_999_999.0
 
 
 def shrunk(own: float | None, left: float) -> float | None:

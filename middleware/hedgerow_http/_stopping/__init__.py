@@ -23,6 +23,6 @@ async def stoppable(deadline: RequestDeadline, task: asyncio.Task[object]) -> as
         if not delay:
             if not cancelling_would_harm(handler := handlers_task(task)):
                 return handler
-            deadline.expect_clean_up()  # what follows the wait is likely to be that
+            deadline.expect_clean_up()  # after the wait, the handler probably only cleans up
         await asyncio.sleep(delay or _POLL)
     return None

@@ -82,13 +82,13 @@ class Claim:
         self._time_left = time_left
         self.timeout = min(time_left, _STORE_TIMEOUT)
         self._try_until = now + self.timeout
-        self._holds_in_doubt = 0
+        self._unconfirmed_holds = 0  # sent, and not known to have failed
         self._saw_lapse = False
 
     def operation(self) -> Operation:
         if self.phase == "releasing":
             return Release(self.name, self._hold.owner)
-        self._holds_in_doubt += self.phase == "asking"
+        self._unconfirmed_holds += self.phase == "asking"
         return self._hold._replace(answer=self.answer)
 
     def on_result(self, result: Result, now: float, final_before: float) -> None:
@@ -109,7 +109,7 @@ class Claim:
 
     def end(self, answer: bytes | None, now: float) -> None:
         """Store `answer`. None gives the key back, also if it was only asked for."""
-        if self.phase == "asking" and not self._holds_in_doubt:
+        if self.phase == "asking" and not self._unconfirmed_holds:
             self.phase = "over"
         elif self.phase in ("asking", "running"):
             self.phase = "releasing" if answer is None else "storing"
@@ -124,7 +124,7 @@ class Claim:
             self.phase, self.due = "running", now + self._hold.lease / 3
             self.decided.set_result(None)
             return
-        self._holds_in_doubt -= not (isinstance(result, Failure) and result.maybe_applied)
+        self._unconfirmed_holds -= not (isinstance(result, Failure) and result.maybe_applied)
         if isinstance(result, Failure):
             self.due = now + _RETRY_PAUSE
             if self.due >= self._try_until:
@@ -149,11 +149,8 @@ class Claim:
             return answers.UNREADABLE
         if not same_request(self._hold.fingerprint, record.fingerprint):
             other = answers.decode(record.answer or b"")
-            return (
-                answers.REDIRECTED
-                if isinstance(other, Answer) and other.status in (307, 308)
-                else answers.REUSED
-            )
+            redirected = isinstance(other, Answer) and other.status in (307, 308)
+            return answers.REDIRECTED if redirected else answers.REUSED
         if record.answer is not None:
             return answers.decode(record.answer)
         if record.lease_left <= 0:

@@ -42,7 +42,7 @@ def record_name(caller: object, key: str) -> bytes:
 
 
 def fingerprint(key: str, target: Sequence[str | bytes], bodies: Iterable[bytes]) -> bytes:
-    """One digest for each form of the body. Without the key, a stored one confirms no guess at a body."""
+    """One digest for each form of the body. The key salts it, so the store's reader cannot guess bodies."""
     return b"".join(_digest(key, *target, body) for body in bodies)
 
 

@@ -13,7 +13,7 @@ from hedgerow._base import clock, wire
 from hedgerow._base.outcome import RATE_LIMITED, RETRIED_BY_DEFAULT, SERVER_FAULTS, STILL_RUNNING, Status
 from hedgerow._runtime.hop import Hop
 from hedgerow._runtime.scope import Scope, current_scope, leave
-from hedgerow._serving.answers import ABOUT_REFUSAL
+from hedgerow._serving.answers import UNPROCESSED_HEADERS
 from hedgerow._serving.idempotency import answers
 from hedgerow._serving.idempotency.answers import Answer, Pairs, Problem
 from hedgerow._serving.idempotency.claim import Claim, Verdict
@@ -30,7 +30,7 @@ _MOST_REDIRECTS = 5
 _INVITES_A_RETRY = RETRIED_BY_DEFAULT | SERVER_FAULTS | RATE_LIMITED | STILL_RUNNING | {"DEADLINE_EXCEEDED"}
 _REFUSES_CREDENTIALS = {401, 403, "UNAUTHENTICATED", "PERMISSION_DENIED"}
 # A handler may have copied these from an answer further down. They say nothing of what it has done itself.
-_NOT_RELAYED = ABOUT_REFUSAL | {wire.REPLAYED}
+_NOT_RELAYED = UNPROCESSED_HEADERS | {wire.REPLAYED}
 
 
 def idempotency_keys(headers: Iterable[tuple[str, str | bytes]]) -> list[str]:

@@ -150,9 +150,8 @@ class RedisStore:
         try:
             info = cast(dict[str, object], self._client.info())
         except redis.ResponseError as error:
-            if not isinstance(error, redis.exceptions.NoPermissionError) and "unknown command" not in str(
-                error
-            ):
+            denied = isinstance(error, redis.exceptions.NoPermissionError)
+            if not denied and "unknown command" not in str(error):
                 raise
             self._inspects = False
             logger.warning("Redis forbids INFO, so check yourself that it keeps idempotency keys")

@@ -47,8 +47,8 @@ ON CONFLICT (name) DO UPDATE SET lease_ends = :lease_ends, expires = :expires, a
 _OWNER = "SELECT owner, expires FROM hedgerow_keys WHERE name = ? AND expires > ?"
 _RENAME = "UPDATE OR REPLACE hedgerow_keys SET name = ? WHERE name = ?"
 _PLACEHOLDER = """
-INSERT INTO hedgerow_keys VALUES (:name, :format, :owner, x'', 0, 0, :expires, NULL)
-ON CONFLICT (name) DO UPDATE SET expires = max(expires, :expires)
+INSERT INTO hedgerow_keys VALUES (?, ?, ?, x'', 0, 0, ?, NULL)
+ON CONFLICT (name) DO UPDATE SET expires = max(expires, excluded.expires)
 """
 _SEVERAL = SEVERAL_SERVICES.encode()
 _DROP_IF_EXPIRED = "DELETE FROM hedgerow_keys WHERE name = ? AND expires <= ?"
@@ -187,12 +187,8 @@ def _write_one(database: sqlite3.Connection, operation: Operation, now: float) -
     if name != operation.name:
         if first != _SEVERAL:
             database.execute(_RENAME, (operation.name + first, operation.name))
-        placeholder = {
-            "name": operation.name,
-            "format": PLACEHOLDER_FORMAT,
-            "owner": bytes(OWNER_BYTES) + _SEVERAL,
-        }
-        database.execute(_PLACEHOLDER, placeholder | {"expires": max(first_expires, times["expires"])})
+        owner, expires = bytes(OWNER_BYTES) + _SEVERAL, max(first_expires, times["expires"])
+        database.execute(_PLACEHOLDER, (operation.name, PLACEHOLDER_FORMAT, owner, expires))
     database.execute(_DROP_IF_EXPIRED, (name, now))
     database.execute(_HOLD, operation._asdict() | times | {"name": name, "format": FORMAT})
     return None
