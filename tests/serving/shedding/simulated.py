@@ -164,15 +164,18 @@ async def _answer(send, status=200):
     await send({"type": "http.response.body"})
 
 
-def serve_through_middleware(visits, workers, *, cancels=True):
-    """As `serve_with_workers`, but for real. Without `cancels` the requests are writes."""
+def serve_through_middleware(visits, workers, *, cancels=True, checks=True):
+    """As `serve_with_workers`, but for real. Without `cancels` the requests are writes.
+
+    Without `checks`, a handler does its work even if its deadline passed while it waited for a worker.
+    """
     loop, served = VirtualLoop(), []
     pool = asyncio.Semaphore(min(workers, 10**9))
 
     async def app(scope, receive, send):
         visit = scope["visit"]
         async with pool if visit.limited else contextlib.nullcontext():
-            if in_time := loop.now < visit.sent + visit.timeout:
+            if in_time := not checks or loop.now < visit.sent + visit.timeout:
                 visit.began = loop.now if visit.limited else math.inf
                 await asyncio.sleep(visit.work)
         await _answer(send, 200 if in_time else 504)

@@ -209,6 +209,13 @@ def test_timeouts_beside_prompt_answers_cost_those_nothing(healthy, rate, doomed
     assert count(visits, "ok") == len(visits)
 
 
+@pytest.mark.parametrize(("rate", "timeout"), [(150, 0.002), (300, 0.02)])
+def test_a_flood_of_writes_with_tiny_deadlines_is_refused_before_it_costs_the_rest_anything(rate, timeout):
+    healthy, flood = traffic(100, 0, 8, 0.05, timeout=1), traffic(rate, 2, 7, 0.05, timeout=timeout)
+    serve_through_middleware(healthy + flood, 10, cancels=False, checks=False)
+    assert count(healthy, "ok") == len(healthy) and count(flood, "shed") > len(flood) / 2
+
+
 @pytest.mark.parametrize("median", [0.5, 0.8, 1.2])
 @pytest.mark.parametrize("rate", [10, 60])
 def test_a_slowdown_that_loses_deadlines_without_a_queue_costs_only_a_trial(median, rate):
