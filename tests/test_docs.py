@@ -12,6 +12,7 @@ import hedgerow
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"  # its blocks build on each other, so test_tutorial.py runs them
 FENCE = re.compile(r"(<!-- type-checked only -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -20,14 +21,15 @@ def blocks(*languages, runnable=False):
         pytest.param(language, code, id=f"{page.stem}-{number}")
         for page in PAGES
         for number, (only_typed, language, code) in enumerate(FENCE.findall(page.read_text()), 1)
-        if language in languages and not (runnable and only_typed)
+        if page != TUTORIAL and language in languages and not (runnable and only_typed)
     ]
 
 
 @pytest.mark.parametrize(("language", "code"), blocks("python", runnable=True))
 def test_python_runs(language, code, tmp_path):
     (tmp_path / "example.py").write_text(code)
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     ran = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
