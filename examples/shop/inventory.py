@@ -39,7 +39,7 @@ def create_server(inventory, key_store, interceptors=()):
     server = grpc.server(
         ThreadPoolExecutor(THREADS),
         interceptors=[
-            hedgerow_grpc.ServerInterceptor(),
+            hedgerow_grpc.ServerInterceptor(timeout=5.0),
             *interceptors,  # your own, such as authentication
             # Keys are kept apart by caller. With more than one, return the authenticated peer's name.
             hedgerow_grpc.IdempotencyInterceptor(store=key_store, caller=lambda context: "orders"),

@@ -50,7 +50,7 @@ def create_server(inventory_addresses, interceptors=()):
     # One channel for each replica, so that Hedgerow can avoid one that is slow or dead.
     replicas = [grpc.aio.insecure_channel(address, RECONNECT_SOON) for address in inventory_addresses]
     channel = hedgerow_grpc.aio.intercept_channel(replicas, INVENTORY_POLICY, target="inventory")
-    server = grpc.aio.server(interceptors=[hedgerow_grpc.aio.ServerInterceptor(), *interceptors])
+    server = grpc.aio.server(interceptors=[hedgerow_grpc.aio.ServerInterceptor(timeout=5.0), *interceptors])
     shop_pb2_grpc.add_OrdersServicer_to_server(Orders(shop_pb2_grpc.InventoryStub(channel)), server)
     return server
 
