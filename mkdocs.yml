@@ -13,6 +13,8 @@ validation:
 
 nav:
   - README.md
+  - docs/tutorial.md
+  - docs/audit.md
   - Clients:
       - docs/instrument.md
       - docs/http.md
@@ -20,6 +22,7 @@ nav:
       - docs/vendors.md
   - Servers:
       - docs/servers.md
+      - docs/jobs.md
       - docs/idempotency.md
       - docs/shedding.md
       - docs/databases.md

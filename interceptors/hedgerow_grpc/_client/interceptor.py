@@ -56,7 +56,14 @@ class ClientInterceptor(
     grpc.StreamUnaryClientInterceptor,
     grpc.StreamStreamClientInterceptor,
 ):
-    """For `grpc.intercept_channel`. It does all that `intercept_channel` does but hedge and use replicas.
+    """For `grpc.intercept_channel`, where `hedgerow_grpc.intercept_channel` cannot be used.
+
+    It neither hedges nor uses replicas. It is not told the host, so it sends baggage only under
+    `Policy(baggage=True)`. It is not told the serializer, so it can replay only protobuf messages and bytes.
+
+    It cannot cancel a blocking call, and is not told that its channel has closed. A call that is waiting
+    to retry then ends as `CANCELLED` when its wait is over, and a finished stream still gives the message
+    that was read ahead.
 
     Args:
         policy: One `Policy`, or a mapping from a pattern such as "pkg.Service/*" to a `Policy`. A hedge in it

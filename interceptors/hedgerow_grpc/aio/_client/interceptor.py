@@ -82,7 +82,13 @@ def client_interceptors(
     replay_limit: int = REPLAY_LIMIT,
     **options: Unpack[ClientOptions],
 ) -> list[grpc.aio.ClientInterceptor]:
-    """For a channel's `interceptors=`. There are four, as grpcio registers an object for one shape only.
+    """For a channel's `interceptors=`, where `intercept_channel` cannot be used.
+
+    There are four, as grpcio registers an object for one shape of call only. They hedge, but use no
+    replicas. They treat baggage and replays as `hedgerow_grpc.ClientInterceptor` does.
+
+    `write()` copies only protobuf messages, and only if no interceptor outside replaces the request
+    iterator. Otherwise do not change a message after writing it, as with any async interceptor.
 
     Args:
         policy: One `Policy`, or a mapping from a pattern such as "pkg.Service/*" to a `Policy`.
