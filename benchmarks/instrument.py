@@ -71,7 +71,7 @@ def growth(url, calls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=120)
     parser.add_argument("--calls", type=int, default=100_000, help="for the leak check; 0 skips it")
     options = parser.parse_args()
     with serving(servers.asgi_variants) as address:
