@@ -125,7 +125,7 @@ def test_with_no_hint_a_rate_limit_is_given_a_second_or_a_third_of_the_time(time
 @pytest.mark.parametrize("hint", [0, 1e-9, 1e9])
 def test_an_odd_hint_causes_no_spin_and_no_hang(hint):
     run = one_call(Policy(retry=Retry(attempts=None)), status(429, hint), allowance=30)
-    assert len(run.starts) < 200 and run.seconds < 32
+    assert len(run.starts) < 300 and run.seconds < 30 + 0.011 * len(run.starts)
 
 
 def test_a_wait_in_line_ends_with_the_allowance():

@@ -7,7 +7,6 @@ import pytest
 
 from hedgerow import Breaker, Budget, Policy, RateLimit, Retry, testing
 from hedgerow._base.outcome import OK, Outcome
-from hedgerow._targets import line
 from tests.support.engines import World, engine_of, route_of
 
 DOWN = Outcome("status", 503)
@@ -293,7 +292,7 @@ def test_some_calls_never_join(options):
 
 
 def test_a_full_line_gives_the_last_answer_at_once(monkeypatch):
-    monkeypatch.setattr(line, "LONGEST_LINE", 10)
+    monkeypatch.setattr("hedgerow._calling.waits.LONGEST_LINE", 10)
     turned_away = [run for run in batch(quota(20), 50, 50).runs if not run.ok]
     assert len(turned_away) == 20
     assert all(run.engine.reason == "line_full" and run.seconds < 0.01 for run in turned_away)

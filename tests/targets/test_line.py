@@ -10,6 +10,7 @@ import pytest
 
 import hedgerow
 from hedgerow import Policy, RateLimit, Retry
+from hedgerow._targets.line import Line
 from hedgerow._targets.target import target_named
 from hedgerow.adapter import AsyncSender, Call, Client, Description, Operation, Outcome, Reply, run_async
 from tests.support import adapters, eventually
@@ -150,9 +151,8 @@ async def test_closing_a_client_ends_its_async_calls_that_wait():
 
 
 async def test_waiting_calls_take_no_thread_and_are_not_polled(monkeypatch):
-    polls, lines = [], target_named("vendor").lines
-    poll = lines.poll
-    monkeypatch.setattr(lines, "poll", lambda *args: polls.append(1) or poll(*args))
+    polls, poll = [], Line.poll
+    monkeypatch.setattr(Line, "poll", lambda *args: polls.append(1) or poll(*args))
     _, awaiting = throttled_once(25)
     threads = threading.active_count()
     calls = [asyncio.create_task(awaiting(number)) for number in range(2000)]

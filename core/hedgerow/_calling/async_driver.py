@@ -9,7 +9,7 @@ from opentelemetry import context
 
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
-from hedgerow._calling.fallback import FallingBack, falls_back
+from hedgerow._calling.fallback import FallingBack
 from hedgerow._calling.sender import AsyncSender, Failure, Reply
 from hedgerow._runtime.alarm import Alarm
 from hedgerow._runtime.timers import from_finalizer
@@ -51,7 +51,7 @@ async def run_async(call: Call[AsyncSender]) -> Any:
     try:
         return call.result()
     except Exception as error:
-        if not falls_back(call):
+        if not call.falls_back():
             raise
         with FallingBack(call, error) as fallback:
             value = fallback(error)
@@ -71,7 +71,7 @@ async def _sleep(call: Call[AsyncSender]) -> None:
 
 
 async def _send(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failure:
-    token = context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
+    token = attempt.attach()
     alarm = Alarm(attempt.due)
     try:
         with alarm:

@@ -2,31 +2,24 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextvars import Token
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, attach
 from opentelemetry.trace import Span
 
 from hedgerow._base import clock, wire
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Outcome
 from hedgerow._calling.history import AttemptState
+from hedgerow._calling.record import CallRecord
 from hedgerow._calling.sender import Failure, Reply
 from hedgerow._runtime import timers
 from hedgerow._telemetry import log
 from hedgerow._telemetry.propagation import inject_trace
 
-if TYPE_CHECKING:
-    from hedgerow._calling.call import AnyCall
-
 
 class LiveAttempt:
-    __slots__ = (
-        *("call", "state", "number", "replica", "span", "context", "reply", "error", "abandoned", "backstop"),
-        *("unfinished", "cancellers", "_delegated", "_paused", "_paused_at", "_expiry"),
-    )
-
-    def __init__(self, call: "AnyCall", state: AttemptState) -> None:
+    def __init__(self, call: CallRecord, state: AttemptState) -> None:
         self.call = call
         self.state = state
         self.number = state.number
@@ -39,9 +32,9 @@ class LiveAttempt:
         self.backstop = 0.0 if call.limits.relayed else call.sender.backstop
         self._expiry: timers.Timer | None = None
         self._delegated = False
-        self.unfinished: list[None] | None = None  # a list, as two threads may come to take its entry at once
+        # What to call when its body ends. It is in a list, since two threads may come to take it at once.
+        self.unfinished: list[Callable[[LiveAttempt, Outcome | Failure | None], None]] | None = None
         self.cancellers: tuple[Callable[[], object], ...] = ()
-        self._paused = self._paused_at = 0.0
 
     def time_left(self) -> float:
         self.call.refresh()
@@ -64,8 +57,8 @@ class LiveAttempt:
             if state.previous:
                 headers[wire.PREVIOUS_ATTEMPTS] = str(state.previous)
             # Without an SDK nobody has asked for baggage, unless the policy does.
-            by_default = call.policy.baggage is None and self.context is not None
-            send_baggage = call.route.baggage if by_default else bool(call.policy.baggage)
+            by_default = call.route.policy.baggage is None and self.context is not None
+            send_baggage = call.route.baggage if by_default else bool(call.route.policy.baggage)
             if inject_trace(headers, self.context, send_baggage) and by_default:
                 log.held_back_baggage(call.subject())
         return headers
@@ -81,14 +74,11 @@ class LiveAttempt:
 
     def pause(self) -> None:
         if self.state.waiting_since is not None:
-            self.state.waiting_since, self._paused_at = None, clock.now()
+            self.state.paused_at, self.state.waiting_since = clock.now(), None
 
     def resume(self) -> None:
         now = clock.now()
-        self._paused, self.state.waiting_since = self.paused_for(now), now
-
-    def paused_for(self, now: float) -> float:
-        return self._paused + (now - self._paused_at if self.state.waiting_since is None else 0.0)
+        self.state.paused, self.state.waiting_since = self.state.paused_for(now), now
 
     def responded(self) -> None:
         state = self.state
@@ -116,10 +106,14 @@ class LiveAttempt:
         if self._expiry is not None:
             self._expiry.cancel()
         try:
-            (self.unfinished or []).pop()
+            body_ended = (self.unfinished or []).pop()
         except IndexError:
             return
-        self.call.body_ended(self, ending)
+        body_ended(self, ending)
+
+    def attach(self) -> Token[Context] | None:
+        """Make its span the current one, if other code may run inside it. The caller must detach."""
+        return attach(self.context) if self.context and self.call.route.operation.inner_layers else None
 
     def due(self) -> float:
         """When the driver is to give up on it. It is asked again at that time."""

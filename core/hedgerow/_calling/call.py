@@ -13,9 +13,9 @@ from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.automatic import end_googles_retries
 from hedgerow._calling.client import Client
 from hedgerow._calling.engine import Engine, Send, Step
-from hedgerow._calling.fallback import falls_back
 from hedgerow._calling.giving_up import WRITES, announce, summarize, unsent_error
 from hedgerow._calling.limits import Limits
+from hedgerow._calling.record import CallRecord
 from hedgerow._calling.sender import AsyncSender, Description, Failure, Reply, Sender
 from hedgerow._calling.spans import CallTelemetry
 from hedgerow._calling.waits import Wait
@@ -55,7 +55,7 @@ class _Caller(Waiter):
 
 
 @final
-class Call(Generic[AnySender]):
+class Call(CallRecord, Generic[AnySender]):
     """One call with all its attempts. Give it to `run`, `run_async` or `BackgroundCall`, once.
 
     It takes its deadline, overrides and trace from the context in which it is made. Its `policy` is the one
@@ -68,6 +68,7 @@ class Call(Generic[AnySender]):
         sender: What sends its attempts.
     """
 
+    sender: AnySender
     _step: Step | None = None  # the engine's latest
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
@@ -90,9 +91,7 @@ class Call(Generic[AnySender]):
             end_googles_retries(sender)
         self.waiter = waiter = _Caller()
         waiter.sender, waiter.limits, waiter.routing = sender, self.limits, (client, description, changes)
-        self.key: str | None = None
         self._observer: CallTelemetry | None = None
-        self.ended = False
         self.attempts: dict[int, LiveAttempt] = {}  # those that run, or whose answer may yet be given
         self.hop = hop = scope.hop
         inherited = description.previous_attempts
@@ -124,11 +123,6 @@ class Call(Generic[AnySender]):
         """Whether the policy allows a second attempt, so that the request must be kept."""
         return self.route.attempts > 1
 
-    def time_left(self) -> float:
-        """The seconds to its deadline, or infinity."""
-        self.refresh()
-        return self.limits.deadline - clock.now()
-
     # For drivers. Each makes sure that only one thread decides at a time.
 
     def begin(self) -> None:
@@ -154,7 +148,7 @@ class Call(Generic[AnySender]):
         return attempt
 
     def failed(self, attempt: LiveAttempt, error: Exception) -> Failure:
-        if attempt.abandoned:  # this is only the echo of that
+        if attempt.abandoned:  # the error is only the result of cancelling it
             return Failure(CANCELLED, error)
         return self.sender.classify(attempt, error)
 
@@ -174,10 +168,10 @@ class Call(Generic[AnySender]):
             self.refresh()
         streaming = isinstance(result, Reply) and result.streaming
         engine.report(attempt.state, outcome, now := clock.now(), streaming=streaming)
-        answers = engine.last is attempt.state and (engine.reason == "ok" or not falls_back(self))
+        answers = engine.last is attempt.state and (engine.reason == "ok" or not self.falls_back())
         if answers and streaming:
             attempt.responded()
-            attempt.unfinished = [None]
+            attempt.unfinished = [self._body_ended]
         elif self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
         if engine.reason is None and not engine.running:
@@ -222,18 +216,9 @@ class Call(Generic[AnySender]):
             self.end("ok", last.state.outcome, None)
         return value
 
-    # For attempts
+    # The end
 
-    def refresh(self) -> None:
-        """An inherited deadline may have lapsed or turned soft, and the default one may be paused."""
-        if self.limits.may_move:
-            now = clock.now()
-            self.limits.update(
-                max([each.paused_for(now) for each in tuple(self.attempts.values())], default=0.0)
-            )
-            self.engine.move_deadline(self.limits.deadline, self.limits.body_deadline)
-
-    def body_ended(self, attempt: LiveAttempt, ending: Outcome | Failure | None) -> None:
+    def _body_ended(self, attempt: LiveAttempt, ending: Outcome | Failure | None) -> None:
         reason, outcome = self.engine.reason, attempt.state.outcome
         assert reason is not None and outcome is not None
         if isinstance(ending, Failure):
@@ -250,8 +235,6 @@ class Call(Generic[AnySender]):
         if self._observer is not None:
             self._observer.attempt_ended(self, attempt, outcome)
         self.end(reason, outcome, attempt.error)
-
-    # The end
 
     def needless_replies(self) -> list[Any]:
         """A failed reply is kept while the call may yet answer with it, unless it holds a connection."""
@@ -279,7 +262,7 @@ class Call(Generic[AnySender]):
         return attempts
 
     def _failed_result(self, last: LiveAttempt | None) -> Any:
-        reason, covered, value = self.engine.reason, falls_back(self), None
+        reason, covered, value = self.engine.reason, self.falls_back(), None
         assert reason is not None
         outcome = None if last is None else last.state.outcome
         give_up = summarize(self, reason, outcome)
@@ -296,10 +279,6 @@ class Call(Generic[AnySender]):
         if error is not None:
             raise error
         return value
-
-    def subject(self) -> log.Subject:
-        observer = self._observer
-        return log.Subject(self.route.name, self.route.target.name, observer.context if observer else None)
 
     def end(
         self, reason: StopReason, outcome: Outcome | None, error: Exception | None, fell_back: bool = False

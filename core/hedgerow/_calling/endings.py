@@ -1,17 +1,15 @@
 """What spans, metrics and the log all say of how an attempt or a call ended."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import CALLERS_FAULT, Outcome, Status, StopReason
+from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.history import AttemptState
+from hedgerow._calling.record import CallRecord
 from hedgerow._calling.route import Route
 from hedgerow._telemetry.failures import failure_name
 from hedgerow._telemetry.providers import result_attributes
-
-if TYPE_CHECKING:
-    from hedgerow._calling.attempt import LiveAttempt
-    from hedgerow._calling.call import AnyCall
 
 # The code that a gRPC caller sees when no server gave one, by the attempt's result or the stop reason.
 _GRPC_CODES = {
@@ -47,14 +45,14 @@ def blames_the_caller(route: Route, outcome: Outcome | None) -> bool:
     return outcome.stop or not route.transient(outcome)
 
 
-def attempt_result(call: "AnyCall", attempt: "LiveAttempt", outcome: Outcome) -> dict[str, Any]:
+def attempt_result(call: CallRecord, attempt: LiveAttempt, outcome: Outcome) -> dict[str, Any]:
     """The conventional attributes."""
     protocol = call.route.operation.protocol
     failure = failure_name(protocol, outcome, attempt.error)
     return result_attributes(protocol, status_of(call.route, outcome), failure)
 
 
-def timeout_source(call: "AnyCall", attempt: AttemptState, outcome: Outcome, now: float) -> str | None:
+def timeout_source(call: CallRecord, attempt: AttemptState, outcome: Outcome, now: float) -> str | None:
     """Which limit cut the attempt off, if one on this side did."""
     if not outcome.out_of_time:
         return None
@@ -66,7 +64,7 @@ def timeout_source(call: "AnyCall", attempt: AttemptState, outcome: Outcome, now
 
 
 def call_failure(
-    call: "AnyCall", reason: StopReason, outcome: Outcome | None, error: Exception | None
+    call: CallRecord, reason: StopReason, outcome: Outcome | None, error: Exception | None
 ) -> dict[str, Any]:
     """For a call that did not succeed."""
     attributes: dict[str, Any] = {}
@@ -77,14 +75,14 @@ def call_failure(
     return attributes
 
 
-def declined_to_wait(call: "AnyCall", outcome: Outcome | None) -> bool:
+def declined_to_wait(call: CallRecord, outcome: Outcome | None) -> bool:
     """For a call that ended for lack of time: whether no limit of its caller's stood in the way."""
     if call.engine.waits is not None and call.engine.waits.declined:
         return True
     return call.limits.source == "default" and outcome is not None and not outcome.out_of_time
 
 
-def skipped_hedge(call: "AnyCall") -> str | None:
+def skipped_hedge(call: CallRecord) -> str | None:
     """Why a hedge that was due was not sent. A call that was answered before then missed nothing."""
     engine = call.engine
     if engine.unhedged is None or engine.unhedged in _FOUND_WHEN_DUE:

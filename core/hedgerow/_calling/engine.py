@@ -24,6 +24,8 @@ from hedgerow._calling import history
 from hedgerow._calling.history import AttemptState, Kind
 from hedgerow._calling.route import Route
 from hedgerow._calling.waits import Caller, Wait, Waits
+from hedgerow._targets.line import Cause
+from hedgerow._targets.pace import SLOWEST
 from hedgerow._targets.replica import Replica
 
 # What a repeat gets when the attempt before it did the work, and when it carries a spent signature.
@@ -33,8 +35,6 @@ _NOT_AUTHORIZED = (401, 403)
 _MOST_CUTS, _TIME_FOR_A_CUT = 2, 4
 # Each attempt in flight lends the budget this much of a retry, since its success is yet to be counted.
 _CREDIT = 0.5
-# How long a call with unlimited attempts waits before it asks an empty budget again.
-_UNPAID_WAIT = 1.0
 
 
 class State(enum.Enum):
@@ -125,6 +125,8 @@ class Engine:
 
     def move_deadline(self, deadline: float, body_deadline: float) -> None:
         self.deadline = deadline
+        if self.waits is not None:
+            self.waits.deadline = deadline
         for attempt in tuple(self.running):
             attempt.expires = min(attempt.limit, body_deadline if attempt.responded_at else deadline)
 
@@ -135,10 +137,11 @@ class Engine:
 
     def hint_left(self, now: float) -> float | None:
         """What is left of the wait that this call was told."""
-        until, breaker = self.waits.held_until if self.waits else -NEVER, self.route.policy.breaker
-        if len(replicas := self.route.replicas()) > 1 and self.attempts:
-            allowed = (each for each in replicas if breaker is None or each.circuit(breaker).allows(now))
-            until = max(until, min((replica.held_until for replica in allowed), default=until))
+        until = self.waits.held_until if self.waits else -NEVER
+        if self.attempts and len(self.route.replicas()) > 1:
+            until = max(
+                until, min((each.held_until for each in self.route.allowed_replicas(now)), default=until)
+            )
         return until - now if until > now else None
 
     # Starting an attempt
@@ -151,48 +154,36 @@ class Engine:
         if route.sole_replica is not None and not self._owes:
             return self._launch(route.sole_replica, None, now)
         # In this order, because a lookup's thread gives the addresses first and ends the wait after.
-        may_come = route.unlimited_attempts or route.discovery.pending
-        replicas = route.replicas()
-        if may_come and not any(route.discovery.is_ready(replica.address) for replica in replicas):
-            return self._line_up(self._waits(now).join_for_connection(self.deadline, now), now)
-        if not replicas:
+        if (route.unlimited_attempts or route.discovery.pending) and not route.has_a_ready_replica():
+            return self._line_up("connection", now)
+        if not route.replicas():
             return self._give_up("no_replica", now)
-        if self.waits is not None:
-            self.waits.connected()
-            if (held := self.hint_left(now)) is not None:  # the other replicas have since said "wait" too
-                self.state, self.wake_at, self.waits.has_turn = State.BACKING_OFF, now + held, False
-                fits = self.waits.fits(self.wake_at, self.deadline)
-                return self.advance(now) if fits else self._give_up("deadline", now)
-        if route.policy.rate_limit is not None and self._needs_a_turn(now):
-            return self._line_up(self._waits(now).join_for_pace(self.deadline, now), now)
+        if (held := self.hint_left(now)) is not None:  # the other replicas have since said "wait" too
+            self.state, self.wake_at = State.BACKING_OFF, now + held
+            return self.advance(now) if self._waits(now).fits(now + held) else self._give_up("deadline", now)
+        if route.policy.rate_limit is not None and self._waits(now).needs_a_turn(now):
+            return self._line_up("rate_limit", now)
         if self._owes and not self._pay(now, _CREDIT * route.target.lines.in_flight):
-            if not route.unlimited_attempts:
-                return self._give_up("budget", now)
-            return self._line_up(self._waits(now).join_for_outage(_UNPAID_WAIT, self.deadline, now), now)
+            unlimited = route.unlimited_attempts
+            return self._line_up("outage", now, SLOWEST) if unlimited else self._give_up("budget", now)
         return self._choose(now) or self._give_up("breaker", now)
 
-    def _needs_a_turn(self, now: float) -> bool:
-        waits = self._waits(now)
-        return not waits.has_turn and self.route.target.lines.is_pacing(waits.rate_key, now)
-
-    def _line_up(self, obstacle: StopReason | None, now: float) -> Step:
+    def _line_up(self, cause: Cause, now: float, wait: float = 0.0) -> Step:
         self.state = State.IN_LINE
-        return self._give_up(obstacle, now) if obstacle else self._take_turn(now)
+        self._waits(now).join(cause, now, wait)
+        return self._take_turn(now)
 
     def _take_turn(self, now: float) -> Step:
-        waits = self._waits(now)
-        if wait := waits.poll(now):
+        if wait := self._waits(now).poll(now):
             return wait
-        reason, self.wake_at = waits.leave(self.deadline, now), NEVER
+        reason, self.wake_at = self._waits(now).leave(now), NEVER
         return self._give_up(reason, now) if reason else self._start(now)
 
     def _choose(self, now: float) -> Send | None:
         route, replicas = self.route, self.route.replicas()
-        if route.sole_replica is not None:
-            return self._launch(route.sole_replica, None, now)
         avoided = [attempt.replica for attempt in (*self.attempts[-len(replicas) :], *self.running)]
         choice = route.target.choose(replicas, route.policy.breaker, route.discovery.is_ready, avoided, now)
-        return None if choice is None else self._launch(choice.replica, choice.epoch, now)
+        return None if choice is None else self._launch(*choice, now)
 
     def _launch(self, replica: Replica, epoch: int | None, now: float) -> Send:
         route, attempts = self.route, self.attempts
@@ -201,10 +192,8 @@ class Engine:
             kind = "hedge" if self.running or route.non_fatal is not None else "retry"
             self._hedges += kind == "hedge" and self._spent > 0
         limit = now + (route.attempt_timeout if route.tail_latency is None else self._learned_limit(now))
-        expires = min(limit, self.deadline)
-        attempt = AttemptState(
-            len(attempts) + 1, kind, replica, epoch, self._previous, now, limit, expires, now
-        )
+        number, expires = len(attempts) + 1, min(limit, self.deadline)
+        attempt = AttemptState(number, kind, replica, epoch, self._previous, now, limit, expires, now)
         if self.waits is not None and not self.running:
             self.waits.attempt_started(attempt)
         self.state = State.RUNNING
@@ -224,11 +213,14 @@ class Engine:
 
     def _learned_limit(self, now: float) -> float:
         """An attempt is cut short only if its retry is sure to follow, so a slowdown fails no call."""
-        route, seconds = self.route, self.route.learned_timeout()
+        route, seconds = self.route, self.route.learned_timeout() or NEVER
         last = self._spent + 1 >= route.attempts or self._inherited or not self.replayable or not route.retry
-        if seconds is None or last or self.running or self._cuts >= _MOST_CUTS:
-            return NEVER
-        if _TIME_FOR_A_CUT * seconds > self.deadline - now:
+        if (
+            last
+            or self.running
+            or self._cuts >= _MOST_CUTS
+            or _TIME_FOR_A_CUT * seconds >= self.deadline - now
+        ):
             return NEVER
         if self._prepaid_at is None and route.budget is not None:
             if not route.budget.withdraw(now, optional=True):
@@ -240,7 +232,7 @@ class Engine:
         route = self.route
         if now >= self.deadline or any(attempt.responded_at for attempt in self.running):
             return None
-        if self.waits is not None and route.target.lines.is_pacing(self.waits.rate_key, now):
+        if self.waits is not None and self.waits.is_paced(now):
             self.unhedged = "rate_limit"
         elif self.hint_left(now) is not None:
             self.unhedged = "wait_hint"
@@ -284,7 +276,7 @@ class Engine:
     def _note_failure(self, attempt: AttemptState, outcome: Outcome, transient: bool, now: float) -> None:
         route, waits, first = self.route, self._waits(now), self._first_sent
         history.learn_from_failure(route, attempt, outcome, now)
-        waits.failed(attempt, outcome, self.deadline, now)
+        waits.failed(attempt, outcome, now)
         self._latest_failure, self._refund_at = attempt, None
         self._stopped |= outcome.stop
         self._previous -= outcome.unprocessed
@@ -313,13 +305,13 @@ class Engine:
 
     def _may_move(self, attempt: AttemptState, outcome: Outcome, now: float) -> bool:
         """After a connect error, a plain client would go on to the next address too."""
-        waited_for_a_pool = attempt.waiting_since is None
-        if not outcome.unsent or waited_for_a_pool or self._stopped:
+        if not outcome.unsent or attempt.waiting_since is None:  # None: it only waited for our own pool
             return False
-        tried, breaker = {each.replica for each in self.attempts}, self.route.policy.breaker
-        untried = (each for each in self.route.replicas() if each not in tried and each.held_until <= now)
-        allowed = any(breaker is None or each.circuit(breaker).allows(now) for each in untried)
-        return allowed and self._moves < len(tried)
+        tried = {each.replica for each in self.attempts}
+        others = (each for each in self.route.allowed_replicas(now) if each not in tried)
+        return (
+            self._moves < len(tried) and not self._stopped and any(each.held_until <= now for each in others)
+        )
 
     def _obstacle(
         self, attempt: AttemptState, outcome: Outcome, expired: bool, transient: bool
@@ -351,31 +343,28 @@ class Engine:
         """Set the time of the retry, or say why there is none. The budget comes last, so none is wasted."""
         route, outcome, waits = self.route, attempt.outcome, self._waits(now)
         assert outcome is not None
-        wait = waits.after(outcome, self.hint_left(now) or 0.0, self.deadline, now)
-        if not waits.fits(now + wait, self.deadline):
+        wait = waits.after(outcome, self.hint_left(now) or 0.0, now)
+        if not waits.fits(now + wait):
             return "deadline"
-        breaker, budget, lines = route.policy.breaker, route.budget, route.target.lines
-        if breaker and not any(replica.circuit(breaker).allows(now) for replica in route.replicas()):
+        if route.policy.breaker and not route.allowed_replicas(now):
             return "breaker"
         self.state, self.wake_at = State.BACKING_OFF, now + wait
         # A stated ratio is a ceiling on every repeat, so one that waits in line pays when its turn comes.
-        ceiling = budget is not None and not budget.adaptive
+        ceiling = route.budget is not None and not route.budget.adaptive
         if outcome.rate_limited and route.a6 is None:
-            # Otherwise only the call that opens the line pays.
-            if not (
-                ceiling or route.unlimited_attempts or lines.is_in_use(waits.rate_key, now) or self._pay(now)
-            ):
+            if not (ceiling or route.unlimited_attempts) and waits.opens_the_line(now) and not self._pay(now):
                 return "budget"
-            self.state, self._owes = State.IN_LINE, ceiling
-            return waits.join_after_refusal(wait, route.attempts - self._spent, self.deadline, now)
-        if self._pay(now):
+            waits.join("rate_limit", now, wait, route.attempts - self._spent)
+        elif self._pay(now):
             return None
-        if route.unlimited_attempts:
-            self.state, self._owes = State.IN_LINE, ceiling
-            return waits.join_for_outage(wait, self.deadline, now)
-        # In a burst, the quick failures come back before the successes that would pay for their retries.
-        self._owes = not ceiling and lines.in_flight > 0 and attempt.failed_quickly(route)
-        return None if self._owes else "budget"
+        elif route.unlimited_attempts:
+            waits.join("outage", now, wait)
+        else:
+            # In a burst, the quick failures come back before the successes that would pay for their retries.
+            self._owes = not ceiling and route.target.lines.in_flight > 0 and attempt.failed_quickly(route)
+            return None if self._owes else "budget"
+        self.state, self._owes = State.IN_LINE, ceiling
+        return None
 
     def _pay(self, now: float, credit: float = 0.0) -> bool:
         budget, paid_at, self._prepaid_at = self.route.budget, self._prepaid_at, None
@@ -388,7 +377,7 @@ class Engine:
         return True
 
     def _waits(self, now: float) -> Waits:
-        self.waits = self.waits or Waits(self.route, self._caller, now)
+        self.waits = self.waits or Waits(self.route, self._caller, self.deadline, now)
         return self.waits
 
     # The end

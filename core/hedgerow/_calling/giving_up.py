@@ -1,15 +1,11 @@
 """What the caller, its handler and the log are told of a call that did not succeed."""
 
-from typing import TYPE_CHECKING
-
 from hedgerow._base import clock
 from hedgerow._base.errors import CircuitOpen, DeadlineExceeded
 from hedgerow._base.outcome import UNAVAILABLE, GiveUp, Outcome, StopReason, Trouble, add_note, mark
 from hedgerow._calling.endings import blames_the_caller, call_failure, declined_to_wait
+from hedgerow._calling.record import CallRecord
 from hedgerow._telemetry import log
-
-if TYPE_CHECKING:
-    from hedgerow._calling.call import AnyCall
 
 WRITES = ("write", "keyed")
 _NOT_SENT: dict[StopReason, str] = {
@@ -21,7 +17,7 @@ _NO_TURN = "the call was not sent, as its turn at {} could not come in time"
 _NO_CONNECTION = "the call was not sent, as no replica of {} was ready in time"
 
 
-def unsent_error(call: "AnyCall", reason: StopReason) -> Exception:
+def unsent_error(call: CallRecord, reason: StopReason) -> Exception:
     """For a call that made no attempt."""
     kind = CircuitOpen if reason in _NOT_SENT else DeadlineExceeded
     late = "the deadline passed before the attempt could start"
@@ -30,7 +26,7 @@ def unsent_error(call: "AnyCall", reason: StopReason) -> Exception:
     return call.sender.own_error(kind, _NOT_SENT.get(reason, late).format(call.route.target.name))
 
 
-def summarize(call: "AnyCall", reason: StopReason, outcome: Outcome | None) -> GiveUp:
+def summarize(call: CallRecord, reason: StopReason, outcome: Outcome | None) -> GiveUp:
     now, attempts = clock.now(), call.engine.attempts
     wait = call.engine.hint_left(now) if outcome is None or outcome.wait is None else outcome.wait
     stop = reason == "server_stop" or (reason in ("attempts", "budget") and wait is None)
@@ -49,7 +45,7 @@ def summarize(call: "AnyCall", reason: StopReason, outcome: Outcome | None) -> G
 
 
 def announce(
-    call: "AnyCall", give_up: GiveUp, outcome: Outcome | None, error: Exception | None, value: object
+    call: CallRecord, give_up: GiveUp, outcome: Outcome | None, error: Exception | None, value: object
 ) -> None:
     """Tell the error, the handler and the log why the call ended."""
     subject, reason = call.subject(), give_up.reason

@@ -27,6 +27,8 @@ class AttemptState:
     limit: float  # its own
     expires: float  # that, or the call's deadline if it is sooner
     waiting_since: float | None  # for the server; None while it waits on our own side
+    paused: float = 0.0  # the seconds that it has waited on our side, before `paused_at`
+    paused_at: float = 0.0
     ended_at: float = NEVER
     responded_at: float | None = None
     outcome: Outcome | None = None
@@ -38,6 +40,12 @@ class AttemptState:
 
     def server_time(self, until: float) -> float:
         return 0.0 if self.waiting_since is None else until - self.waiting_since
+
+    def paused_for(self, now: float) -> float:
+        return self.paused + (now - self.paused_at if self.waiting_since is None else 0.0)
+
+    def waits_for_a_pool(self) -> bool:
+        return self.outcome is None and self.waiting_since is None
 
     @property
     def may_still_run(self) -> bool:

@@ -1,25 +1,17 @@
 """The metrics of one call. Each is recorded in the context of its span, which an exemplar then names."""
 
-from typing import TYPE_CHECKING
-
-from opentelemetry.context import Context
-
 from hedgerow._base import clock
 from hedgerow._base.outcome import Outcome, StopReason
 from hedgerow._calling import endings
+from hedgerow._calling.attempt import LiveAttempt
+from hedgerow._calling.record import CallRecord
 from hedgerow._telemetry.labels import OTHER, Labels
 from hedgerow._telemetry.metrics import Metrics
 from hedgerow._telemetry.providers import result_attributes
 
-if TYPE_CHECKING:
-    from hedgerow._calling.attempt import LiveAttempt
-    from hedgerow._calling.call import AnyCall
-
 
 class CallMetrics:
-    __slots__ = ("_metrics", "_operation", "_labels")
-
-    def __init__(self, call: "AnyCall", metrics: Metrics) -> None:
+    def __init__(self, call: CallRecord, metrics: Metrics) -> None:
         route = call.route
         self._metrics = metrics
         self._operation = {"hedgerow.target": route.target.name, "hedgerow.operation": route.name}
@@ -30,7 +22,7 @@ class CallMetrics:
         if route.operation.replicas is not None:
             metrics.gauges.replica_sets[route.operation.replicas] = route.target.name
 
-    def attempt_ended(self, call: "AnyCall", attempt: "LiveAttempt", outcome: Outcome) -> None:
+    def attempt_ended(self, call: CallRecord, attempt: LiveAttempt, outcome: Outcome) -> None:
         metrics, state, now, within = self._metrics, attempt.state, clock.now(), attempt.context
         result = self._bounded(endings.attempt_result(call, attempt, outcome))
         if call.route.operation.protocol == "http" and outcome.result != "cancelled":
@@ -52,15 +44,15 @@ class CallMetrics:
 
     def call_ended(
         self,
-        call: "AnyCall",
+        call: CallRecord,
         seconds: float,
         reason: StopReason,
         outcome: Outcome | None,
         error: Exception | None,
         fell_back: bool,
-        within: Context | None,
     ) -> None:
         metrics, engine, route, own = self._metrics, call.engine, call.route, self._labels
+        within = call.context
         failure = {} if reason == "ok" else self._bounded(endings.call_failure(call, reason, outcome, error))
         ending = own | failure | {"hedgerow.call.stop_reason": reason}
         metrics.call_duration.record(seconds, ending, within)

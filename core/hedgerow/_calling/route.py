@@ -77,7 +77,6 @@ class Route:
         self, operation: Operation, match: Match, target: str, overridden: frozenset[str] = frozenset()
     ) -> None:
         self.operation = operation
-        self.inner_layers = operation.inner_layers
         self.pattern = match.pattern
         self.policy = policy = match.policy
         self.a6 = a6 = policy if isinstance(policy, A6Policy) else None
@@ -111,7 +110,7 @@ class Route:
         self.attempt_timeout, self.first_response = (NEVER, limit) if stream else (limit, NEVER)
         self.has_default_timeout = not stream and self.timeout is None and limit == NEVER
         limit = min(limit, policy.timeout or NEVER)
-        # A timeout blames the replica only after this long, so an impatient caller cannot open its breaker.
+        # A timeout blames the replica only after this long, so a caller in a hurry cannot open its breaker.
         self.fair_time = 1.0 if limit == NEVER else limit / 2
 
         settings = (a6.throttle if a6 else None) or policy.budget
@@ -167,6 +166,14 @@ class Route:
             replicas = tuple(map(self.target.replica, current))
             self._replicas = (current, replicas)
         return replicas
+
+    def allowed_replicas(self, now: float) -> list[Replica]:
+        """By their breakers."""
+        breaker = self.policy.breaker
+        return [each for each in self.replicas() if breaker is None or each.circuit(breaker).allows(now)]
+
+    def has_a_ready_replica(self) -> bool:
+        return any(map(self.discovery.is_ready, self.discovery.addresses))
 
     def hedge_delay(self) -> float | None:
         if self.hedge_latency is not None:

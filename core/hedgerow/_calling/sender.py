@@ -171,7 +171,7 @@ class BlockingSender(Sender):
 
 
 class CallbackSender(BlockingSender):
-    """For a library that can start an attempt without blocking, which spares a thread for each."""
+    """For a library that can start an attempt without blocking, which saves a thread for each."""
 
     @abc.abstractmethod
     def start(self, attempt: Attempt, done: Callable[[Reply | Exception], None]) -> None:

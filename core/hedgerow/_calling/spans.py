@@ -2,22 +2,19 @@
 
 import functools
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import context, trace
-from opentelemetry.context import Context
 
 from hedgerow._base import clock
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import Outcome, Status, StopReason
 from hedgerow._calling import endings
+from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.automatic import ALREADY_TRACED
 from hedgerow._calling.meters import CallMetrics
+from hedgerow._calling.record import CallRecord
 from hedgerow._telemetry.providers import Protocol, Telemetry, end_span, result_attributes
-
-if TYPE_CHECKING:
-    from hedgerow._calling.attempt import LiveAttempt
-    from hedgerow._calling.call import AnyCall
 
 _CLIENT = trace.SpanKind.CLIENT
 
@@ -28,15 +25,13 @@ def _succeeded(protocol: Protocol, status: Status | None) -> dict[str, Any]:
 
 
 class CallTelemetry:
-    # Holds the span that speaks for the call: its own, or with `call_spans=False` its last attempt's.
-    context: Context | None = None
     _span: trace.Span | None = None  # its own, if it is sampled
     _dropped = False  # it has its own, which is not
     # With `call_spans=False`, the attempt that is the last so far stays open for the call's attributes.
     _last: tuple[trace.Span, dict[str, Any], int] | None = None
     _metrics: CallMetrics | None = None
 
-    def __init__(self, call: "AnyCall", telemetry: Telemetry, now: float) -> None:
+    def __init__(self, call: CallRecord, telemetry: Telemetry, now: float) -> None:
         self._tracer = tracer = telemetry.tracer
         self._started = now
         if telemetry.metrics is not None:
@@ -45,13 +40,13 @@ class CallTelemetry:
             self._parent = context.get_current()  # the SDK would look it up three times
             if call.client.call_spans:
                 span = tracer.start_span("call " + call.route.name, self._parent)
-                self._parent = self.context = trace.set_span_in_context(span, self._parent)
+                self._parent = call.context = trace.set_span_in_context(span, self._parent)
                 if span.is_recording():
                     self._span = span
                 else:
                     self._dropped = True
 
-    def attempt_started(self, call: "AnyCall", attempt: "LiveAttempt") -> None:
+    def attempt_started(self, call: CallRecord, attempt: LiveAttempt) -> None:
         if self._tracer is None:
             return
         if self._dropped and attempt.number == 1:  # the sampler has just decided on the same call
@@ -60,8 +55,8 @@ class CallTelemetry:
         state, name = attempt.state, call.route.name
         if attempt.number > 1:
             name = f"{name} ({state.kind})"
-            if not trace.get_current_span(self._parent).get_span_context().is_valid and self.context:
-                self._parent = self.context  # the first attempt's span keeps them in one trace
+            if not trace.get_current_span(self._parent).get_span_context().is_valid and call.context:
+                self._parent = call.context  # the first attempt's span keeps them in one trace
         attributes = call.sender.describe(attempt.replica, attempt.number)
         if self._span is not None:
             _add_start(attributes, call, attempt)
@@ -70,13 +65,13 @@ class CallTelemetry:
         if call.client.automatic:
             attempt.context = context.set_value(ALREADY_TRACED, True, attempt.context)
         if not call.client.call_spans:
-            self.context = attempt.context
+            call.context = attempt.context
         if span.is_recording():
             attempt.span = span
             if self._span is None:
                 span.set_attributes(_add_start({}, call, attempt))
 
-    def attempt_ended(self, call: "AnyCall", attempt: "LiveAttempt", outcome: Outcome) -> None:
+    def attempt_ended(self, call: CallRecord, attempt: LiveAttempt, outcome: Outcome) -> None:
         if self._metrics is not None:
             self._metrics.attempt_ended(call, attempt, outcome)
         if (span := attempt.span) is None:
@@ -95,27 +90,27 @@ class CallTelemetry:
         if call.client.call_spans or lost:
             end_span(span, result)
             return
-        self.context = attempt.context
+        call.context = attempt.context
         earlier, self._last = self._last, (span, result, time.time_ns())
         if earlier is not None:
             end_span(*earlier)
 
     def call_ended(
         self,
-        call: "AnyCall",
+        call: CallRecord,
         reason: StopReason,
         outcome: Outcome | None,
         error: Exception | None,
         fell_back: bool,
     ) -> None:
         span = self._span
-        if self._tracer is not None and self.context is None:  # no attempt was made that could speak for it
+        if self._tracer is not None and call.context is None:  # no attempt was made that could speak for it
             began = time.time_ns() - int((clock.now() - self._started) * 1e9)
             span = self._tracer.start_span("call " + call.route.name, self._parent, start_time=began)
-            self.context = trace.set_span_in_context(span, self._parent)
+            call.context = trace.set_span_in_context(span, self._parent)
         if self._metrics is not None:
             seconds = clock.now() - self._started
-            self._metrics.call_ended(call, seconds, reason, outcome, error, fell_back, self.context)
+            self._metrics.call_ended(call, seconds, reason, outcome, error, fell_back)
         if span is not None:
             end_span(span, _ending(call, reason, outcome, error, fell_back))
         elif self._last is not None:
@@ -123,7 +118,7 @@ class CallTelemetry:
             end_span(span, _ending(call, reason, outcome, error, fell_back) | result, ended)
 
 
-def _add_start(attributes: dict[str, Any], call: "AnyCall", attempt: "LiveAttempt") -> dict[str, Any]:
+def _add_start(attributes: dict[str, Any], call: CallRecord, attempt: LiveAttempt) -> dict[str, Any]:
     attributes["hedgerow.attempt.number"] = attempt.number
     attributes["hedgerow.attempt.kind"] = attempt.state.kind
     instant, source, kind = call.limits.sooner()
@@ -135,7 +130,7 @@ def _add_start(attributes: dict[str, Any], call: "AnyCall", attempt: "LiveAttemp
 
 
 def _ending(
-    call: "AnyCall", reason: StopReason, outcome: Outcome | None, error: Exception | None, fell_back: bool
+    call: CallRecord, reason: StopReason, outcome: Outcome | None, error: Exception | None, fell_back: bool
 ) -> dict[str, Any]:
     engine = call.engine
     attributes: dict[str, Any] = {

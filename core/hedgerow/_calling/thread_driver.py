@@ -15,7 +15,7 @@ from hedgerow._base.clock import LONGEST, NEVER
 from hedgerow._base.errors import ConfigError
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
-from hedgerow._calling.fallback import FallingBack, falls_back
+from hedgerow._calling.fallback import FallingBack
 from hedgerow._calling.sender import BlockingSender, CallbackSender, Failure, Reply
 from hedgerow._policy.patterns import ASYNC_FALLBACK
 from hedgerow._runtime import timers, workers
@@ -50,7 +50,7 @@ def run(call: Call[BlockingSender]) -> Any:
 
 
 def _send(call: Call[BlockingSender], attempt: LiveAttempt) -> Reply | Failure:
-    token = context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
+    token = attempt.attach()
     try:
         return call.sender.send(attempt)
     except Exception as error:
@@ -78,7 +78,7 @@ def _deliver(call: Call[BlockingSender]) -> Any:
     try:
         return call.result()
     except Exception as error:
-        if not falls_back(call):
+        if not call.falls_back():
             raise
         with FallingBack(call, error) as fallback:
             if inspect.iscoroutine(value := fallback(error)):  # a lambda hid that it is async
@@ -134,7 +134,7 @@ class BackgroundCall:
     @property
     def falls_back(self) -> bool:
         """Whether `result` will run the user's fallback, which may block."""
-        return falls_back(self._call)
+        return self._call.falls_back()
 
     def result(self) -> Any:
         """Once it has finished: its answer, or its error. Ask once."""
@@ -197,9 +197,7 @@ class BackgroundCall:
 
     def _start(self, attempt: LiveAttempt) -> None:
         sender = self._call.sender
-        token = (
-            context.attach(attempt.context) if attempt.context and attempt.call.route.inner_layers else None
-        )
+        token = attempt.attach()
         try:
             if isinstance(sender, CallbackSender):
                 sender.start(attempt, functools.partial(self._returned, attempt))

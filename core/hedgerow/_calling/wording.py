@@ -30,11 +30,9 @@ def retry(retry: Retry) -> str:
         f"backoff {duration(retry.initial_backoff)} x {retry.multiplier:g} "
         f"up to {duration(retry.max_backoff)}, {retry.jitter} jitter"
     )
-    return (
-        text
-        if retry.max_wait is None or isinstance(retry, A6Retry)
-        else f"{text}; no wait over {duration(retry.max_wait)}"
-    )
+    if retry.max_wait is None or isinstance(retry, A6Retry):
+        return text
+    return f"{text}; no wait over {duration(retry.max_wait)}"
 
 
 def hedge(policy: Policy, *, hedged: bool) -> str:

@@ -1,18 +1,18 @@
 """Where calls wait their turn at a dependency that refuses them. No I/O and no clock of its own.
 
 - A line paces; it never holds. Each call first sits out its own wait, and only then enters the queue.
-  `Pace` says how far apart the turns are.
 - Only the head of a queue keeps time. The others sleep until they are woken, so waiting costs no CPU.
 - An event loop may be blocked, stopped or closed while its calls wait. So each loop has its own queue, as do
   the calls that use none, and turns are given out only by a call of the same queue, which is plainly running.
-- One lock, that of `Lines`, guards everything here. Nothing outside changes a line or a ticket.
+- Only its line changes a ticket, under the line's lock.
 """
 
 import asyncio
 import dataclasses
 import math
 import threading
-from collections import Counter, OrderedDict
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Literal, NamedTuple
 
@@ -23,17 +23,13 @@ Cause = Literal["rate_limit", "outage", "connection"]
 
 MOST_LINES = 1024
 LONGEST_LINE = 20_000
-
 # Quotas are commonly counted by the minute, so one that served a call this recently may yet refill.
-_QUOTA_WINDOW = 65.0
-# A line stops pacing this long after the end of the last wait that it heard of.
-_CALM = 10.0
+QUOTA_WINDOW = 65.0
+
 # How far a line may catch up after a late timer.
 _CATCH_UP = 0.05
 # The head of one queue gives the head of another this long to take a turn that it has waited longer for.
 _GIVE_WAY = 0.005
-# This many refusals in a row, with no call admitted for `SLOWEST` seconds, are a ban.
-_BAN = 5
 
 
 class LineKey(NamedTuple):
@@ -42,124 +38,133 @@ class LineKey(NamedTuple):
     spacing: float = 0.0  # the least seconds between two turns
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Ticket:
-    """One wait of one call."""
+@dataclasses.dataclass(eq=False)
+class Turn:
+    """Leave to send one attempt. Its line may keep it, so it holds nothing of the request."""
 
-    key: LineKey
+    cause: Cause
+    delayed: bool = False  # among other calls, past the end of the call's own wait
+    waits_for_a_pool: Callable[[], bool] = bool  # its holder sets this, and until then it gives False
+
+
+@dataclasses.dataclass(eq=False)
+class Ticket:
     wake: Callable[[], None]  # asks the call to `poll` again, and must not block
     loop: Loop
     not_before: float  # its own wait ends
     not_after: float  # a turn is of no more use
     expendable_from: float  # it is dismissed if the line then proves not to be moving
-    # Whether the attempt that it led to still waits on our own side, as for a pooled connection.
-    stuck: Callable[[], bool] = bool
-    state: Literal["resting", "queued", "released", "dismissed"] = "resting"
     asks_at: float = math.inf
-    delayed: bool = False  # among other calls, past the end of its own wait
-    turn: int | None = None  # the number by which the pace knows of its attempt, if it does
+    turn: Turn | None = None
 
 
 class Line:
+    """Safe to use from any thread or event loop."""
+
     def __init__(self, key: LineKey) -> None:
         self.key = key
         self.pace = Pace()
-        self.tickets: set[Ticket] = set()  # resting or queued
-        self.refusals = 0  # in a row
-        self.wait_ends = -math.inf  # the wait that the latest refusal asked for
-        self.turn_at = -math.inf
-        self._latest: Callable[[], bool] = bool  # `stuck`, of the latest ticket that had a turn
+        self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # weak: a closed loop's tasks must go
         self._queues: dict[Loop, OrderedDict[Ticket, None]] = {}
-        self._loops: Counter[Loop] = Counter()  # of its tickets
+        self._latest, self._latest_at = Turn(key.cause), -math.inf
+        self._lock = threading.Lock()
 
-    def banned_until(self, now: float) -> float:
-        banned = self.refusals >= _BAN and now - self.pace.admitted_at > SLOWEST
-        return self.wait_ends if banned else -math.inf
+    def is_needed(self, now: float, memory: float) -> bool:
+        """`memory` is how long after the last wait its pace is worth keeping."""
+        until = max(self.pace.banned_until(now), self._latest_at + self.key.spacing)
+        return bool(self.tickets) or now < until or (memory > 0 and now < self.pace.wait_ends + memory)
 
-    def interval(self, now: float) -> float:
-        if now < self.banned_until(now):
-            return max(SLOWEST, self.key.spacing)
-        return max(self.pace.interval if now < self.wait_ends + _CALM else 0.0, self.key.spacing)
+    def join(self, ticket: Ticket, now: float) -> None:
+        """At a stated rate, a turn that cannot come in time is known at once, and the ticket is not taken."""
+        with self._lock:
+            ahead = len(self.tickets) * self.key.spacing if self.key.cause == "rate_limit" else 0.0
+            if max(self._latest_at + self.key.spacing, now) + ahead < ticket.not_after:
+                self.tickets.add(ticket)
 
-    def idle(self, now: float) -> bool:
-        return not self.tickets and now > max(self.wait_ends + _QUOTA_WINDOW, self.turn_at + self.key.spacing)
-
-    def add(self, ticket: Ticket, now: float) -> None:
-        # At a stated rate, a turn that cannot come in time is known at once.
-        ahead = len(self.tickets) * self.key.spacing if self.key.cause == "rate_limit" else 0.0
-        if max(self.turn_at + self.key.spacing, now) + ahead >= ticket.not_after:
-            ticket.state = "dismissed"
-        else:
-            self.tickets.add(ticket)
-            self._loops[ticket.loop] += 1
-
-    def poll(self, ticket: Ticket, now: float) -> float:
-        if ticket.state == "resting":
+    def poll(self, ticket: Ticket, now: float) -> float | None:
+        """When to ask again: never, for one behind a head. None once it has a turn or is dismissed."""
+        with self._lock:
+            if ticket not in self.tickets:
+                return None
             if now < ticket.not_before:
                 return ticket.not_before
-            ticket.state = "queued"
             self._queues.setdefault(ticket.loop, OrderedDict())[ticket] = None
-        self._drop_closed_loops()
-        ticket.asks_at = math.inf
-        while queue := self._queues.get(ticket.loop):
-            if (due := self._due(head := next(iter(queue)), now)) > now:
-                ticket.asks_at = due if head is ticket else math.inf
-                break
-            self._release(head, due, now)
-            if head is not ticket:
-                head.wake()
-        self.wake_heads(now)
-        return ticket.asks_at
+            while queue := self._queues.get(ticket.loop):
+                if (due := self._due(head := next(iter(queue)), now)) > now:
+                    ticket.asks_at = due if head is ticket else math.inf
+                    break
+                self._give_turn(head, max(due, head.not_before, now - _CATCH_UP), now)
+                if head is not ticket:
+                    head.wake()
+            self._wake_heads(now)
+            return None if ticket.turn else ticket.asks_at
 
-    def remove(self, ticket: Ticket, state: Literal["released", "dismissed"]) -> None:
-        if ticket.state == "queued":
-            queue = self._queues[ticket.loop]
-            del queue[ticket]
+    def leave(self, ticket: Ticket, now: float) -> None:
+        with self._lock:
+            self._remove(ticket)
+            self._wake_heads(now)
+
+    def succeeded(self, turn: Turn | None, now: float) -> None:
+        with self._lock:
+            self.pace.admitted(turn, now)
+            self._wake_heads(now)
+
+    def refused(self, turn: Turn | None, wait: float, seconds: float, now: float, *, slows: bool) -> None:
+        with self._lock:
+            self.pace.refused(turn, wait, seconds, now, slows=slows)
+
+    def dismiss(self, stalled_until: float, now: float) -> None:
+        """Send away the calls that would wait in vain, and have waited long enough to know it."""
+        with self._lock:
+            for ticket in list(self.tickets):
+                if ticket.expendable_from <= now and ticket.not_after <= stalled_until:
+                    self._remove(ticket)
+                    ticket.wake()
+            self._wake_heads(now)
+
+    def release_all(self, now: float) -> None:
+        with self._lock:
+            for ticket in list(self.tickets):
+                self._give_turn(ticket, now, now)
+                ticket.wake()
+
+    def _give_turn(self, ticket: Ticket, due: float, now: float) -> None:
+        ticket.turn = turn = Turn(self.key.cause, due > ticket.not_before and len(self.tickets) > 1)
+        self._latest, self._latest_at = turn, due
+        self._remove(ticket)
+        if self.key.cause == "rate_limit":
+            self.pace.sent(turn, now)
+
+    def _remove(self, ticket: Ticket) -> None:
+        self.tickets.discard(ticket)
+        if (queue := self._queues.get(ticket.loop)) is not None:
+            queue.pop(ticket, None)
             if not queue:
                 del self._queues[ticket.loop]
-        self.tickets.remove(ticket)
-        self._loops[ticket.loop] -= 1
-        if not self._loops[ticket.loop]:
-            del self._loops[ticket.loop]
-        ticket.state = state
 
-    def wake_heads(self, now: float) -> None:
+    def _wake_heads(self, now: float) -> None:
         """Those that would otherwise sleep past their turn."""
-        for head in self._heads():
-            if (due := self._due(head, now)) < head.asks_at:
+        for loop, queue in list(self._queues.items()):
+            if loop is not None and loop.is_closed():
+                self.tickets -= self._queues.pop(loop).keys()
+            elif (due := self._due(head := next(iter(queue)), now)) < head.asks_at:
                 head.asks_at = due
                 head.wake()
 
-    def _heads(self) -> list[Ticket]:
-        return [next(iter(queue)) for queue in self._queues.values()]
-
     def _due(self, head: Ticket, now: float) -> float:
         """When its turn comes, or the pace may change."""
-        settles_at, interval = self.pace.settle(now), self.interval(now)
-        due = self.turn_at + interval
-        if any(other.not_before < head.not_before for other in self._heads()):
+        settles_at, spacing = self.pace.settle(now), self.key.spacing
+        due = self._latest_at + max(self.pace.interval(now), spacing)
+        if any(next(iter(queue)).not_before < head.not_before for queue in self._queues.values()):
             due += _GIVE_WAY
         # Calls that pile up behind a full pool would leave it together, at more than the stated rate.
-        if self.key.spacing and due <= now < due + SLOWEST and self._latest():
-            due = now + max(interval, _GIVE_WAY)
+        if spacing and due <= now < due + SLOWEST and self._latest.waits_for_a_pool():
+            due = now + max(spacing, _GIVE_WAY)
         return min(due, settles_at)
-
-    def _release(self, ticket: Ticket, due: float, now: float) -> None:
-        self.remove(ticket, "released")
-        self.turn_at, self._latest = max(due, ticket.not_before, now - _CATCH_UP), ticket.stuck
-        ticket.delayed = due > ticket.not_before and bool(self.tickets)
-        if self.key.cause == "rate_limit":
-            ticket.turn = self.pace.sent(now)
-
-    def _drop_closed_loops(self) -> None:
-        """Their tasks end once nothing refers to them."""
-        if closed := [loop for loop in self._loops if loop is not None and loop.is_closed()]:
-            for ticket in [each for each in self.tickets if each.loop in closed]:
-                self.remove(ticket, "dismissed")
 
 
 class Lines:
-    """The lines of one target. Safe to use from any thread or event loop."""
+    """The lines of one target."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -170,98 +175,19 @@ class Lines:
 
     def is_serving(self, now: float) -> bool:
         """Whether the dependency has served a call of late, or may be serving one now."""
-        return self.in_flight > 0 or now - self.served_at < _QUOTA_WINDOW
+        return self.in_flight > 0 or now - self.served_at < QUOTA_WINDOW
 
-    def is_banned(self, key: LineKey, now: float) -> bool:
-        return (line := self.open.get(key)) is not None and now < line.banned_until(now)
-
-    def is_pacing(self, key: LineKey, now: float) -> bool:
-        return key.spacing > 0 or ((line := self.open.get(key)) is not None and line.interval(now) > 0)
-
-    def is_in_use(self, key: LineKey, now: float) -> bool:
-        """Whether calls wait in the line, or its tenant has been admitted of late."""
-        line = self.open.get(key)
-        return line is not None and (bool(line.tickets) or now - line.pace.admitted_at < _QUOTA_WINDOW)
-
-    def join(self, ticket: Ticket, now: float) -> bool:
-        """False if the line is full, or there are too many. Otherwise its holder must `leave`."""
+    def line(self, key: LineKey, now: float) -> Line | None:
+        """It is opened if need be. None if there are too many."""
         with self._lock:
-            line = self._line(ticket.key, now)
-            if line is None or len(line.tickets) >= LONGEST_LINE:
-                return False
-            line.add(ticket, now)
-            return True
-
-    def poll(self, ticket: Ticket, now: float) -> float:
-        """Move the ticket on. If it still waits, give when to ask again: never, for one behind a head."""
-        with self._lock:
-            if ticket.state in ("released", "dismissed"):
-                return now
-            return self.open[ticket.key].poll(ticket, now)
-
-    def leave(self, ticket: Ticket, now: float) -> None:
-        with self._lock:
-            if (line := self.open.get(ticket.key)) is not None and ticket in line.tickets:
-                line.remove(ticket, "dismissed")
-                line.wake_heads(now)
-
-    def release_all(self, key: LineKey) -> None:
-        with self._lock:
-            if (line := self.open.pop(key, None)) is not None:
-                for ticket in line.tickets:
-                    ticket.state = "released"
-                    ticket.wake()
-
-    def refused(
-        self, key: LineKey, ticket: Ticket | None, wait: float, seconds: float, now: float, *, slows: bool
-    ) -> None:
-        """An attempt was refused after so many `seconds`, and is to `wait`. `ticket` gave it its turn."""
-        with self._lock:
-            if (line := self._line(key, now)) is None:
-                return
-            if ticket is not None and ticket.turn is not None:
-                line.pace.answered(ticket.turn)
-            line.pace.settle(now)
-            line.pace.told_to_wait(wait, seconds)
-            if slows:
-                line.pace.refused(now)
-            line.refusals, line.wait_ends = line.refusals + 1, now + wait
-            if ticket is not None:
-                self._dismiss_if_stalled(line, now)
-
-    def succeeded(self, key: LineKey, turn: int | None, now: float) -> None:
-        """Any call has, in line or not."""
-        with self._lock:
-            if (line := self.open.get(key)) is not None:
-                if turn is None or line.pace.answered(turn):
-                    line.pace.admitted(now)
-                line.refusals = 0
-                line.wake_heads(now)
+            if key not in self.open and len(self.open) >= MOST_LINES:
+                self.open = {name: line for name, line in self.open.items() if line.is_needed(now, 0)}
+            if key not in self.open and len(self.open) < MOST_LINES:
+                self.open[key] = Line(key)
+            return self.open.get(key)
 
     def close_an_idle_line(self, now: float) -> None:
         """Or every success would look for its line for good."""
         with self._lock:
-            if (line := next(iter(self.open.values()), None)) is not None and line.idle(now):
+            if (line := next(iter(self.open.values()), None)) and not line.is_needed(now, QUOTA_WINDOW):
                 del self.open[line.key]
-
-    def _dismiss_if_stalled(self, line: Line, now: float) -> None:
-        """One refused probe speaks for all the calls behind it."""
-        stalled_until = line.banned_until(now) if self.is_serving(now) else math.inf
-        if stalled_until > now + SLOWEST:
-            for ticket in tuple(line.tickets):
-                if ticket.expendable_from <= now and ticket.not_after <= stalled_until:
-                    line.remove(ticket, "dismissed")
-                    ticket.wake()
-            line.wake_heads(now)
-
-    def _line(self, key: LineKey, now: float) -> Line | None:
-        if key not in self.open:
-            if len(self.open) >= MOST_LINES:
-                self.open = {
-                    name: line
-                    for name, line in self.open.items()
-                    if line.tickets or now < max(line.banned_until(now), line.turn_at + name.spacing)
-                }
-            if len(self.open) < MOST_LINES:
-                self.open[key] = Line(key)
-        return self.open.get(key)

@@ -1,68 +1,66 @@
 """How fast a line lets its calls go, learned from what the dependency admits. No I/O and no clock.
 
 - The rate is a little over that of recent admissions, and several times it while almost none is refused.
-- Refusals in a row stretch the interval, and one admission undoes that. So a quota that has run out, or a
-  server that is down, gets only probes, and full speed returns as soon as it does.
-- The interval is never over a second.
+- Refusals in a row stretch the interval, up to a second, and one admission undoes that. So a quota that has
+  run out, or a server that is down, gets only probes, and full speed returns as soon as it does.
 """
 
-import itertools
 import math
+from collections.abc import Hashable
 
 SLOWEST = 1.0
 
-# The seconds in which a count fades by a factor of e, so that the count of admissions is also their rate.
-_MEMORY = 1.0
 # The rate as a multiple of that of admissions: while this share of calls is refused, and while none is.
 _STEADY_GAIN, _REFUSED_SHARE, _FULL_GAIN = 1.2, 0.1, 8.0
-# The longest interval doubles from this with each refusal in a row, unless calls were told to wait longer.
-_FIRST_PROBE = 0.05
-_MOST_DOUBLINGS = 20
-# Calls that are exactly a limiter's wait apart reach it a moment too early half the time.
-_OVER_THE_WAIT = 1.1
 # More refusals in a row than this say that the quota has run out for now, and not that the rate is too high.
 _COUNTED_IN_A_ROW = 2
+# The longest interval doubles from this with each refusal in a row, unless calls were told to wait longer.
+_FIRST_PROBE, _MOST_DOUBLINGS = 0.05, 20
+# Calls that are exactly a limiter's wait apart reach it a moment too early half the time.
+_OVER_THE_WAIT = 1.1
 # A refusal is expected within twice the time that the last one took, plus this.
 _LEAST_REFUSAL_TIME = 0.02
-
-_turns = itertools.count()
+# This many refusals in a row, with no call admitted for `SLOWEST` seconds, are a ban.
+_BAN = 5
+# Pacing stops this long after the end of the last wait.
+_CALM = 10.0
 
 
 class Pace:
     """Its line's lock guards it."""
 
     def __init__(self) -> None:
-        self.admitted_at = -math.inf
-        self._admissions = self._refusals = 0.0
-        self._counted_at = -math.inf
-        self._streak = 0  # refusals since the last admission
+        self.admitted_at = self.wait_ends = self._counted_at = -math.inf
+        self._admissions = self._refusals = 0.0  # they fade by a factor of e each second, so they are rates
+        self._streak = 0  # refusals of paced calls since the last admission
+        self._all_refusals = 0  # of any call, since then
         self._longest_wait = 0.0
         self._refusal_time = _LEAST_REFUSAL_TIME
-        self._unanswered: dict[int, float] = {}  # when each turn was given, oldest first
+        self._unanswered: dict[Hashable, float] = {}  # when each turn was given, oldest first
 
-    @property
-    def interval(self) -> float:
+    def banned_until(self, now: float) -> float:
+        return (
+            self.wait_ends if self._all_refusals >= _BAN and now - self.admitted_at > SLOWEST else -math.inf
+        )
+
+    def interval(self, now: float) -> float:
         """The seconds between two calls."""
-        # One admission is assumed, so that a line with no history starts to move.
-        admissions = self._admissions + 1
+        if now < self.banned_until(now):
+            return SLOWEST
+        if now > self.wait_ends + _CALM:
+            return 0.0
+        admissions = self._admissions + 1  # so that a line with no history starts to move
         clean = max(1 - self._refusals / admissions / _REFUSED_SHARE, 0.0)
-        rate = (_STEADY_GAIN + (_FULL_GAIN - _STEADY_GAIN) * clean**2) * admissions / _MEMORY
+        rate = (_STEADY_GAIN + (_FULL_GAIN - _STEADY_GAIN) * clean**2) * admissions
         stretch = 2.0 ** min(self._streak, _MOST_DOUBLINGS)
         return min(max(stretch / 4, 1) / rate, max(self._longest_wait, _FIRST_PROBE * stretch), SLOWEST)
 
-    def told_to_wait(self, wait: float, seconds: float) -> None:
-        """Any call was refused, after so many `seconds`."""
-        self._longest_wait = max(self._longest_wait, _OVER_THE_WAIT * wait)
-        self._refusal_time = _LEAST_REFUSAL_TIME + 2 * seconds
+    def sent(self, turn: Hashable, now: float) -> None:
+        """A limiter refuses at once, so a call that it has not refused soon counts as admitted.
 
-    def sent(self, now: float) -> int:
-        """A rate limiter refuses at once, so a call that it has not refused soon counts as admitted.
-
-        Without this, the pace of slow work would be that of its answers, whatever the quota. The result is
-        for `answered`.
+        Without this, the pace of slow work would be that of its answers, whatever the quota.
         """
-        self._unanswered[turn := next(_turns)] = now
-        return turn
+        self._unanswered[turn] = now
 
     def settle(self, now: float) -> float:
         """Count the calls that can no longer be refused. Give the instant at which the next cannot."""
@@ -70,27 +68,30 @@ class Pace:
             turn, sent_at = next(iter(self._unanswered.items()))
             if now < sent_at + self._refusal_time:
                 return sent_at + self._refusal_time
-            del self._unanswered[turn]
-            self.admitted(sent_at + self._refusal_time)
+            self.admitted(turn, sent_at + self._refusal_time)
         return math.inf
 
-    def answered(self, turn: int) -> bool:
-        """Whether the call was still to be counted."""
-        return self._unanswered.pop(turn, None) is not None
+    def admitted(self, turn: Hashable, now: float) -> None:
+        """`turn` is None for a call that was not given to `sent`. No call counts twice."""
+        if turn is None or self._unanswered.pop(turn, None) is not None:
+            self._fade(now)
+            self._admissions += 1
+            self._streak, self._all_refusals, self.admitted_at = 0, 0, self._counted_at
 
-    def admitted(self, now: float) -> None:
+    def refused(self, turn: Hashable, wait: float, seconds: float, now: float, *, slows: bool) -> None:
+        """A call was refused after so many `seconds`, and is to `wait`. It `slows` a pace that let it go."""
+        self._unanswered.pop(turn, None)
+        self.settle(now)
         self._fade(now)
-        self._admissions += 1
-        self._streak, self.admitted_at = 0, self._counted_at
-
-    def refused(self, now: float) -> None:
-        """A call was refused that this pace let go."""
-        self._fade(now)
-        self._refusals += self._streak < _COUNTED_IN_A_ROW
-        self._streak += 1
+        self._longest_wait = max(self._longest_wait, _OVER_THE_WAIT * wait)
+        self._refusal_time, self.wait_ends = _LEAST_REFUSAL_TIME + 2 * seconds, now + wait
+        self._all_refusals += 1
+        if slows:
+            self._refusals += self._streak < _COUNTED_IN_A_ROW
+            self._streak += 1
 
     def _fade(self, now: float) -> None:
         if now > self._counted_at:
-            kept, self._counted_at = math.exp((self._counted_at - now) / _MEMORY), now
+            kept, self._counted_at = math.exp(self._counted_at - now), now
             self._admissions *= kept
             self._refusals *= kept

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
 
 from hedgerow._base import chance, shared
 from hedgerow._base.shared import kept
@@ -29,11 +28,6 @@ _SUSPECT = 2.0
 _FAILURE_WEIGHT = 0.02
 # With every one of several breakers open, the first replica to return must not wait out a whole cooldown.
 _ALL_OPEN_COOLDOWN = 5.0
-
-
-class Choice(NamedTuple):
-    replica: Replica
-    epoch: int  # of its breaker
 
 
 class Target:
@@ -72,8 +66,8 @@ class Target:
         is_ready: Callable[[str], bool],
         avoided: Sequence[Replica],
         now: float,
-    ) -> Choice | None:
-        """The better of two at random, which its caller must `release`. None if every breaker is open.
+    ) -> tuple[Replica, int] | None:
+        """A replica, which its caller must `release`, and its breaker's epoch. None if every breaker is open.
 
         `avoided` are those that this call has tried, the one to avoid most last.
         """
@@ -90,13 +84,13 @@ class Target:
                 return None
             replica.in_flight += 1
             self._rounds += 1 / len(replicas)
-            return Choice(replica, replica.circuit(breaker).admit(now) if breaker else 0)
+            return replica, replica.circuit(breaker).admit(now) if breaker else 0
 
     def release(self, replica: Replica, succeeded: bool | None, seconds: float | None) -> None:
         """Either is None if the attempt says nothing of it."""
         with self._lock:
             replica.in_flight = max(replica.in_flight - 1, 0)
-            if seconds is not None:
+            if seconds is not None and self.usual_latency:
                 replica.took(seconds, self.usual_latency, self._rounds)
             if succeeded is not None:
                 replica.ended(succeeded, self._usual_failures, self._rounds)

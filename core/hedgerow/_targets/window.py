@@ -8,8 +8,6 @@ _SLICES = 20
 class Window:
     """Counts `good` and `bad` events in slices of a twentieth of the period. Its owner holds the lock."""
 
-    __slots__ = ("_width", "_slices", "good", "bad")
-
     def __init__(self, period: float) -> None:
         self._width = period / _SLICES
         self._slices: deque[list[int]] = deque()  # [index, good, bad], oldest first
