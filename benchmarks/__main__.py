@@ -17,6 +17,7 @@ NAMES = (
     "shedding",
     "idempotency",
     "fleet",
+    "audit",
     "soak",
 )
 
