@@ -68,6 +68,9 @@ def test_the_core_needs_no_grpc_or_http_library(wheel, tmp_path):
     for extra, code in {
         "grpc": "import hedgerow_grpc",
         "sqlalchemy": "import hedgerow.sqlalchemy",
+        "psycopg": "import hedgerow.psycopg",
+        "django": "import hedgerow.django",
+        "celery": "import hedgerow.celery",
         "redis": redis,
     }.items():
         failed = subprocess.run([python, "-c", code], cwd=tmp_path, capture_output=True, text=True)

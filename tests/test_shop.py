@@ -273,6 +273,7 @@ def test_the_demo_plays_every_scene(tmp_path, exported):
         r"Succeeded +\d+ of 200 +200 of 200 +200 of 200",
         r"Attempts on the dead one +[2-9]\d +\d\n",
         r"Taken from stock +37 +30 +30",
+        r"Hangs +1 +0\s+Orders booked +6 of 6 +6 of 6\s+Booked twice +3 +0\n",
         r"orders +#\d hedge +ok",
     ):
         assert re.search(row, re.sub(r" +\n", "\n", output)), output

@@ -10,6 +10,7 @@ from hedgerow._runtime.executor import ThreadPoolExecutor
 from hedgerow._runtime.scope import check, deadline, detached, override, remaining
 from hedgerow._runtime.watch import load
 from hedgerow._serving.idempotency.release import release_key
+from hedgerow._serving.job import job
 from hedgerow._targets.discovery import dns
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "dns",
     "explain",
     "instrument",
+    "job",
     "load",
     "override",
     "protect",

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping
 from contextvars import Token
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
@@ -79,6 +80,9 @@ class _FunctionHop(Hop):
         if self._outer is not None:
             self._outer.timed_out(source)
 
+    def job(self) -> Hop | None:
+        return None if self._outer is None else self._outer.job()
+
     def holds_a_request(self) -> bool:
         return self._outer is not None and self._outer.holds_a_request()
 
@@ -146,7 +150,7 @@ class _FunctionSender(Sender):
         if all(isinstance(member, DeadlineExceeded) for member in members) and attempt.nearly_expired():
             self._commit_in_a_write(attempt, inner)
             return TIMEOUT
-        if isinstance(error, ConfigError) or not protected.passes(error):
+        if isinstance(error, (ConfigError, *_ends_a_task())) or not protected.passes(error):
             return LOCAL
         if inner and (inner.trouble or inner.stop):
             return LOCAL if hop and hop.rate_limited else Outcome("relayed")
@@ -157,6 +161,12 @@ class _FunctionSender(Sender):
         hints = () if protected.wait_hint is None else map(protected.wait_hint, members)
         waits = (float(hint) for hint in hints if hint is not None)
         return Outcome("raised", wait=max((wait for wait in waits if 0 <= wait < math.inf), default=None))
+
+
+def _ends_a_task() -> tuple[type[Exception], ...]:
+    """Celery raises these to end a task, at its soft time limit or for its `retry()`."""
+    errors = sys.modules.get("celery.exceptions")
+    return () if errors is None else (errors.SoftTimeLimitExceeded, errors.TaskPredicate)
 
 
 def _retried_by_botocore(error: Exception) -> bool:

@@ -1,5 +1,6 @@
-"""Puts the shop through six kinds of trouble, with hand-written retry loops and with Hedgerow."""
+"""Puts a shop and a nightly job through trouble, with hand-written retry loops and with Hedgerow."""
 
+import asyncio
 import functools
 import logging
 import os
@@ -11,8 +12,9 @@ from rich.table import Table
 
 from examples.demo.scenes import SCENES
 from examples.demo.waterfall import waterfall
+from examples.nightly.bad_night import bad_night
 from examples.rig import processes
-from examples.rig.chain import BY_HAND, running_chain
+from examples.rig.chain import BY_HAND, HEDGEROW, running_chain
 from examples.rig.faults import Faults
 
 console = Console(highlight=False)
@@ -34,15 +36,25 @@ async def play(chain, scene):
             stock = await chain.stock(variant)
             run = await chain.run(scene.requests, variant, progress=advance, **scene.conditions)
             counts.append(scene.count(run, stock - await chain.stock(variant)))
+    show(scene.columns, counts, scene.moral)
 
+
+async def play_nightly_job():
+    with console.status("Running both jobs"):
+        counts = await asyncio.gather(*(asyncio.to_thread(bad_night, job) for job in ("careless", "careful")))
+    moral = "A stalled call is sent again, and the second run sends the first one's idempotency keys."
+    show({BY_HAND: "By hand", HEDGEROW: "Hedgerow"}, counts, moral)
+
+
+def show(columns, counts, moral):
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column(min_width=25)
-    for variant, label in scene.columns.items():
+    for variant, label in columns.items():
         table.add_column(label, justify="right", min_width=12, style="" if variant == BY_HAND else "cyan")
     for row in counts[0]:
         table.add_row(row, *(str(count[row]) for count in counts))
     console.print(table)
-    console.print(f"\n{scene.moral}", style="italic")
+    console.print(f"\n{moral}", style="italic")
 
 
 async def main():
@@ -56,18 +68,22 @@ async def main():
         spans = chain.spans()
 
         for number, scene in enumerate(SCENES, 1):
-            heading(f"{number}/{len(SCENES)}  {scene.title}", scene.story)
+            heading(f"{number}/{len(SCENES) + 1}  {scene.title}", scene.story)
             await play(chain, scene)
 
-        heading("One trace", "The inventory fails, then stalls on the retry. A hedge wins.\n")
-        console.print(waterfall(spans))
+    story = "It books 6 orders. Its vendor stalls once, and it is killed at the third order and run again."
+    heading(f"{len(SCENES) + 1}/{len(SCENES) + 1}  A nightly job", story)
+    await play_nightly_job()
+
+    heading("One trace", "The inventory fails, then stalls on the retry. A hedge wins.\n")
+    console.print(waterfall(spans))
 
     console.print()
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
         console.print(f"With OTLP export on, look for trace {spans[0].trace}.")
     else:
         console.print("To export the spans, set OTEL_EXPORTER_OTLP_ENDPOINT.")
-    console.print("The services are in examples/shop/.")
+    console.print("The services are in examples/shop/, and the job is in examples/nightly/.")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ def outcome_of(error: Exception, method: str) -> Outcome:
         pushback = wire.read_pushback(headers[wire.PUSHBACK])
         wait, stop = (None, True) if pushback is None else (max(pushback, wait or 0.0), False)
     unprocessed = wire.proves_unprocessed(headers, "POST", f"/{method}")
-    return Outcome("status", status.code().name, wait, stop, unprocessed)
+    replayed = wire.says(headers, wire.REPLAYED, "true")
+    return Outcome("status", status.code().name, wait, stop, unprocessed, replayed=replayed)
 
 
 def _fields(encoded: bytes, number: int) -> Iterator[bytes]:

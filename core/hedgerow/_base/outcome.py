@@ -83,6 +83,7 @@ class Outcome:
         unprocessed: The server proved that it refused this request before any work.
         unsent: No byte of the request left.
         retry: The server said that a retry is worth it, whatever the status.
+        replayed: The server gave the answer that it had stored under the request's idempotency key.
     """
 
     result: Result
@@ -92,6 +93,7 @@ class Outcome:
     unprocessed: bool = False
     unsent: bool = False
     retry: bool = False
+    replayed: bool = False
 
     def __post_init__(self) -> None:
         check_choice("Outcome.result", self.result, Result)

@@ -20,6 +20,7 @@ from hedgerow._calling.sender import AsyncSender, Description, Failure, Reply, S
 from hedgerow._calling.spans import CallTelemetry
 from hedgerow._calling.waits import Wait
 from hedgerow._policy.settings import RateLimit
+from hedgerow._runtime.keys import DerivedKey
 from hedgerow._runtime.scope import current_scope
 from hedgerow._runtime.waiter import Waiter
 from hedgerow._targets.tenants import tenant_of
@@ -70,6 +71,7 @@ class Call(CallRecord, Generic[AnySender]):
 
     sender: AnySender
     _step: Step | None = None  # the engine's latest
+    _derived: DerivedKey | None = None
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
         scope = current_scope.get() if client.automatic is None else client.automatic.scope_for(sender)
@@ -103,8 +105,17 @@ class Call(CallRecord, Generic[AnySender]):
         if description.body != "memory":
             self.engine.unhedged, self.engine.replayable = "body", description.body == "rewindable"
         if route.safety == "keyed" and wire.IDEMPOTENCY_KEY not in sender.request_headers():
-            # HTTP's draft makes the key a quoted string.
-            self.key = f'"{uuid.uuid4()}"' if route.operation.protocol == "http" else str(uuid.uuid4())
+            if hop is not None and (job := hop.job()) is not None and job.keys is not None:
+                where = route.target.name, route.operation.name, description.path
+                self._derived = job.keys.for_request(where, sender.content())
+                if self._derived is None:
+                    log.random_key(self.subject())
+            self._take_key()
+
+    def _take_key(self) -> None:
+        key = uuid.uuid4() if self._derived is None else self._derived.value
+        # HTTP's draft makes the key a quoted string.
+        self.key = f'"{key}"' if self.route.operation.protocol == "http" else str(key)
 
     # For adapters
 
@@ -121,7 +132,7 @@ class Call(CallRecord, Generic[AnySender]):
     @property
     def may_repeat(self) -> bool:
         """Whether the policy allows a second attempt, so that the request must be kept."""
-        return self.route.attempts > 1
+        return self.route.attempts > 1 or self._derived is not None
 
     # For drivers. Each makes sure that only one thread decides at a time.
 
@@ -167,7 +178,12 @@ class Call(CallRecord, Generic[AnySender]):
         if outcome.result != "ok":
             self.refresh()
         streaming = isinstance(result, Reply) and result.streaming
-        engine.report(attempt.state, outcome, now := clock.now(), streaming=streaming)
+        now, may_resend = clock.now(), engine.replayable and engine.running == [attempt.state]
+        if self._derived is not None and may_resend and self._derived.moves_on(outcome):
+            self._take_key()
+            engine.report_old_answer(attempt.state, outcome, now)
+        else:
+            engine.report(attempt.state, outcome, now, streaming=streaming)
         answers = engine.last is attempt.state and (engine.reason == "ok" or not self.falls_back())
         if answers and streaming:
             attempt.responded()

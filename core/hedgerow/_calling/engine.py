@@ -11,7 +11,7 @@ ends and whenever it is woken, and is told to `Send`, `Wait` or `Finish`.
 
 - No attempt starts at or after the deadline, and none that may repeat a write.
 - Each repeat is paid for once: from the budget, or by waiting in a line that paces it. Only a move to another
-  replica after a connect error is free.
+  replica after a connect error, or to a job's next key, is free.
 - `_finish` runs once, and gives back all that the call holds. The driver cancels what is still `running`.
 """
 
@@ -113,6 +113,15 @@ class Engine:
         if route.target.lines.open:
             self._waits(now).succeeded(now)
         self._finish("ok", attempt, now)
+
+    def report_old_answer(self, attempt: AttemptState, outcome: Outcome, now: float) -> None:
+        """A replay from an earlier delivery of a job is no news of the server. The next key goes free."""
+        attempt.outcome, attempt.ended_at = outcome, now
+        self.running.remove(attempt)
+        history.learn_from_failure(self.route, attempt, CANCELLED, now)
+        self.state, self.wake_at, self._latest_failure = State.BACKING_OFF, now, attempt
+        self._moves += 1
+        self._previous -= 1
 
     def body_ended(self, ending: Outcome) -> None:
         if self._streaming and self.last is not None:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 from hedgerow._base.clock import NEVER
@@ -153,6 +153,10 @@ class Sender(abc.ABC):
     def request_headers(self) -> Mapping[str, Any]:
         """The request's own, by lower-case name. They tell tenants apart, and may hold an idempotency key."""
         return {}
+
+    def content(self) -> Iterable[bytes] | None:
+        """The query and body, from which a job derives its key. None if they cannot be read twice."""
+        return None
 
     def describe(self, replica: str | None, number: int) -> dict[str, Any]:
         """A new dict of the span attributes of an attempt."""

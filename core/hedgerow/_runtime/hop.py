@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import GiveUp
+from hedgerow._runtime.keys import JobKeys
 
 # How long the handler of a repeat leaves retrying to its caller. A long-lived stream must get its own back.
 REPEAT_PERIOD = 10.0
@@ -46,6 +47,7 @@ class Hop:
     relays_streams = False
     # Its user gave it a timeout that is meant for waiting too, as a job's or a protected function's is.
     has_time_to_wait = False
+    keys: JobKeys | None = None  # of a job that has an ID
 
     def __init__(self, previous_attempts: int, now: float) -> None:
         self.previous_attempts = previous_attempts
@@ -54,6 +56,10 @@ class Hop:
         self.rate_limited = False  # some call was
         self.detached_blocks: list[None] = []  # one entry for each that is open; threads may share it
         self.possible_writes = 0  # commits, and calls that are not known reads
+
+    def job(self) -> "Hop | None":
+        """The job that this run is, or is part of."""
+        return None
 
     def limit(self) -> Limit:
         """What the handler itself sees, through `remaining()` and `check()`."""

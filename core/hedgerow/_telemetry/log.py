@@ -143,6 +143,16 @@ def rate_limited_write(call: Subject) -> None:
     )
 
 
+def random_key(call: Subject) -> None:
+    _warn_once(
+        call,
+        f"{call.name} to {call.target} gets a random idempotency key, so another delivery of its job would "
+        "repeat it. Its body cannot be read twice, or the job has made too many different requests. "
+        "Give it an idempotency-key header of your own.",
+        f"{call.name} {call.target} random key",
+    )
+
+
 def held_back_baggage(call: Subject) -> None:
     fix = "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning."
     message = f"baggage is not sent to {call.target}, which is not known to be an inside host. {fix}"

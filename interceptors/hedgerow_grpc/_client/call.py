@@ -113,6 +113,14 @@ class GrpcSender(Sender, Generic[Rpc]):
     def request_headers(self) -> Mapping[str, str]:
         return as_headers(self._metadata)
 
+    def content(self) -> list[bytes] | None:
+        request, serializer = self.request, self.endpoint.serializer
+        if isinstance(request, Message):  # the order of a map's entries would otherwise vary
+            return [request.SerializePartialToString(deterministic=True)]
+        if serializer is not None and not self.endpoint.operation.request_streaming:
+            request = serializer(request)
+        return [request] if isinstance(request, bytes) else None
+
     def describe(self, replica: str | None, number: int) -> dict[str, str | int]:
         operation = self.endpoint.operation
         return span_attributes(operation.name, replica if operation.replicas else None).copy()

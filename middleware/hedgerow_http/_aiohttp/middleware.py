@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, Self
 
 import aiohttp
@@ -25,6 +25,7 @@ from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import wrap
 from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
 from hedgerow_http._client.sender import READ_AHEAD_SECONDS, BodyKind, ErrorKind, HttpSender, respond_async
+from hedgerow_http._client.uploads import content_of
 
 # The call ends this long before aiohttp's `total` would cancel it, so that it can say why.
 _LEAD = 0.005
@@ -40,6 +41,16 @@ def _body_kind(body: aiohttp.Payload | bytes) -> BodyKind:
     # aiohttp rewinds a file itself, and knows the size only of one that it can rewind.
     seekable = isinstance(body, aiohttp.IOBasePayload | aiohttp.MultipartWriter) and body.size is not None
     return "rewindable" if seekable else "once"
+
+
+def _parts(body: Any) -> Iterator[bytes | str]:
+    """aiohttp rewinds a file before each read of it."""
+    if isinstance(body, aiohttp.MultipartWriter):
+        for part, _, _ in body:
+            yield f"{list(part.headers.items())}{part.size}"
+            yield from _parts(part)
+    else:
+        yield body if isinstance(body, bytes) else body.decode("latin-1")
 
 
 class _AiohttpProgress(AttemptProgress):
@@ -90,6 +101,9 @@ class _Sender(HttpSender, AsyncSender):
         self._may_repeat = call.may_repeat and self._body != "once"
         self._is_write = call.route.safety == "write"
         return call
+
+    def content(self) -> Iterator[bytes] | None:
+        return None if self._body == "once" else content_of(self._query, {}, _parts(self._request.body))
 
     def _prepare(self, progress: _AiohttpProgress) -> ClientRequest:
         progress.request = request = copy.copy(self._request)

@@ -1,7 +1,8 @@
-"""Whether a request's body can be sent again whole."""
+"""Whether a request's body can be sent again whole, and what it holds."""
 
+import email.message
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -24,3 +25,22 @@ def rewinder(files: Sequence[Any]) -> Callable[[], None] | None:
             file.seek(position)
 
     return rewind
+
+
+def content_of(
+    query: str, headers: Mapping[str, str], body: Iterable[Any], rewind: Callable[[], None] | None = None
+) -> Iterator[bytes]:
+    """For `Sender.content`. A form's boundary is left out, as each library picks one at random."""
+    parsed = email.message.Message()
+    parsed["content-type"] = str(headers.get("content-type", ""))
+    boundary = parsed.get_boundary("").encode()
+    yield f"{query}\n".encode()
+    for chunk in body:
+        yield (chunk.encode() if isinstance(chunk, str) else bytes(chunk)).replace(boundary, b"")
+    if rewind is not None:
+        rewind()
+
+
+def chunks_of(file: Any) -> Iterator[bytes | str]:
+    while chunk := file.read(64 * 1024):
+        yield chunk

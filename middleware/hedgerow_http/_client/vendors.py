@@ -90,6 +90,7 @@ def failed_outcome(endpoint: Endpoint, status: int, headers: Mapping[str, str], 
         wait,
         stop=out_of_credit or any(wire.says(headers, name, "false") for name in _SHOULD_RETRY.values()),
         retry=any(wire.says(headers, name, "true") for name in _SHOULD_RETRY.values()),
+        replayed=wire.says(headers, wire.REPLAYED, "true"),
         unprocessed=wire.proves_unprocessed(headers, endpoint.method, endpoint.decoded().path),
     )
 

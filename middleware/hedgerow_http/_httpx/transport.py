@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import functools
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -18,7 +18,7 @@ from hedgerow_http._client.patching import mixed, wrap
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond, respond_async
 from hedgerow_http._client.sockets import SocketDeadline
-from hedgerow_http._client.uploads import rewinder
+from hedgerow_http._client.uploads import chunks_of, content_of, rewinder
 from hedgerow_http._httpx.bodies import AsyncBody, BlockingBody, Body
 from hedgerow_http._httpx.closing import end_calls_on_close
 from hedgerow_http._httpx.internals import client as internals
@@ -74,7 +74,7 @@ class _Sender(HttpSender):
     def described(self) -> Call[Self]:
         stream = self._request.stream
         files = [] if isinstance(stream, self._library.ByteStream) else internals.files(self._library, stream)
-        self._rewind = rewinder(files) if files else None
+        self._files, self._rewind = files, rewinder(files) if files else None
         self._limits: dict[str, float | None] = self._request.extensions.get("timeout") or {}
         body: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
         if (given := self._limits.get("read")) is internals.default_limit(self._library):
@@ -82,6 +82,15 @@ class _Sender(HttpSender):
             self._replace_default_limits(self.exchange.policy_for(self.endpoint))
         # httpx has limits of its own unless its user has said None, so Hedgerow's default never applies.
         return self.new_call(body, given)
+
+    def content(self) -> Iterator[bytes] | None:
+        if self._files and self._rewind is None:
+            return None
+        stream: Any = self._request.stream
+        is_file = self._files and not hasattr(stream, "fields")  # httpx2 would not read its stream again
+        return content_of(
+            self._query, self._headers, chunks_of(*self._files) if is_file else stream, self._rewind
+        )
 
     def _replace_default_limits(self, policy: Policy) -> None:
         """The limit on connecting stays, since it is what moves a call on from a dead address."""

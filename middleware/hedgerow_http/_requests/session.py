@@ -5,7 +5,7 @@ import contextvars
 import math
 import urllib.parse
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self, SupportsIndex
 
 import requests
@@ -23,7 +23,7 @@ from hedgerow_http._client.patching import mixed
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, is_signed, respond
 from hedgerow_http._client.sockets import SocketDeadline
-from hedgerow_http._client.uploads import rewinder
+from hedgerow_http._client.uploads import chunks_of, content_of, rewinder
 from hedgerow_http._requests import internals
 from hedgerow_http._requests.bodies import ReadAhead, WatchedBody
 from hedgerow_http._urllib3.internals import Urllib3Progress
@@ -85,6 +85,11 @@ class _Sender(HttpSender, BlockingSender):
         unlimited = call.time_left() == math.inf and not (call.policy.timeout or call.policy.attempt_timeout)
         self._step_limit = DEFAULT_TIMEOUT if unlimited and needs_default else None
         return call
+
+    def content(self) -> Iterator[bytes] | None:
+        body = self._request.body
+        chunks = [body or b""] if isinstance(body, bytes | str | bytearray | None) else chunks_of(body)
+        return self._rewind and content_of(self._query, self._headers, chunks, self._rewind)
 
     def _timeout(self, left: float) -> object:
         """For an adapter whose pools are not watched, so that only its own timeouts can end the attempt."""
