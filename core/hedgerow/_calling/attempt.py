@@ -1,6 +1,5 @@
 """An attempt under way: the `Attempt` that a sender is given, and what its driver keeps of it."""
 
-import logging
 from collections.abc import Callable
 from contextvars import Token
 
@@ -38,9 +37,8 @@ class LiveAttempt:
 
     def time_left(self) -> float:
         self.call.refresh()
-        return (
-            self.call.limits.body_deadline if self.state.responded_at else self.state.expires
-        ) - clock.now()
+        ends = self.call.limits.body_deadline if self.state.responded_at else self.state.expires
+        return ends - clock.now()
 
     def nearly_expired(self) -> bool:
         self.call.refresh()
@@ -131,6 +129,4 @@ class LiveAttempt:
             try:
                 callback()
             except Exception:
-                logging.getLogger("hedgerow").exception(
-                    "an attempt of %s could not be cancelled", self.call.route.name
-                )
+                log.logger.exception("an attempt of %s could not be cancelled", self.call.route.name)

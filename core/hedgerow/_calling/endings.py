@@ -31,11 +31,8 @@ def outcome_name(outcome: Outcome) -> str:
 def status_of(route: Route, outcome: Outcome | None, reason: StopReason | None = None) -> Status | None:
     if outcome is not None and outcome.status is not None:
         return outcome.status
-    return (
-        _GRPC_CODES.get(outcome.result if outcome else reason or "")
-        if route.operation.protocol == "grpc"
-        else None
-    )
+    codes = _GRPC_CODES if route.operation.protocol == "grpc" else {}
+    return codes.get(outcome.result if outcome else reason or "")
 
 
 def blames_the_caller(route: Route, outcome: Outcome | None) -> bool:

@@ -43,27 +43,20 @@ def explain(client: object = None, call: str = "") -> str:
     scope = current_scope.get()
     changes = scope.changes if description.operation.overridable else None
     route = owner.route(description.operation, description.path, changes)
-    rows = [("pattern", _pattern(route, route.pattern in owner.policies()))]
+    matched = route.pattern in owner.policies()
+    rows = [("pattern", f'"{route.pattern}"' if matched else "none matches, so the defaults apply")]
     if changes:
         rows.append(("overridden", ", ".join(sorted(changes))))
-    rows.append(
-        ("safety", f"{route.safety}, {_safety_source(route, bool(changes and changes.get('safety')))}")
-    )
+    source = "from an override block" if changes and changes.get("safety") else _safety_source(route)
+    rows.append(("safety", f"{route.safety}, {source}"))
     rows += [*_limits(route, description, scope), *_state(route, clock.now())]
     rows += [("repair", text) for text in list(repairs.left_off.values())]
-    return "\n".join(
-        [f"{route.name} to {route.target.name}", *(f"  {name:<17}{text}" for name, text in rows)]
-    )
+    heading = f"{route.name} to {route.target.name}"
+    return "\n".join([heading, *(f"  {name:<17}{text}" for name, text in rows)])
 
 
-def _pattern(route: Route, given: bool) -> str:
-    return f'"{route.pattern}"' if given else "none matches, so the defaults apply"
-
-
-def _safety_source(route: Route, overridden: bool) -> str:
+def _safety_source(route: Route) -> str:
     operation = route.operation
-    if overridden:
-        return "from an override block"
     if route.safety_stated or (operation.declared is not None and route.safety != operation.declared):
         return f'from the pattern "{route.pattern}"'
     if operation.declared is None:
@@ -80,10 +73,8 @@ def _limits(route: Route, description: Description, scope: Scope) -> Iterator[tu
     policy, now = route.policy, clock.now()
     limits = Limits(description, route, scope, now)
     left = max(limits.deadline - now, 0.0)
-    yield (
-        "time limit",
-        "none" if left == NEVER else f"{duration(round(left, 3))}, hard, from {LIMITS[limits.source]}",
-    )
+    limit = "none" if left == NEVER else f"{duration(round(left, 3))}, hard, from {LIMITS[limits.source]}"
+    yield "time limit", limit
     instant, source, kind = limits.sooner()
     if kind == "soft":
         yield "deadline", f"{duration(round(max(instant - now, 0.0), 3))}, soft, from {LIMITS[source]}"
@@ -117,20 +108,15 @@ def _state(route: Route, now: float) -> Iterator[tuple[str, str]]:
 
     lines = list(route.target.lines.open.values())
     for cause in sorted({line.key.cause for line in lines if line.tickets}):
-        yield (
-            "line",
-            f"{sum(len(line.tickets) for line in lines if line.key.cause == cause)} waiting ({cause})",
-        )
+        waiting = sum(len(line.tickets) for line in lines if line.key.cause == cause)
+        yield "line", f"{waiting} waiting ({cause})"
     if not any(line.tickets for line in lines):
         yield "line", "no call waits"
 
     replicas = route.replicas()
     # Those in trouble come first, since a long list is cut short.
-    troubled = sorted(
-        ((_troubles(route, each, now), each) for each in replicas), key=lambda pair: not pair[0]
-    )
-    for troubles, replica in troubled[:_REPLICAS_SHOWN]:
-        text = f"{replica.address}: {', '.join(troubles) or 'in use'}"
+    for replica in sorted(replicas, key=lambda each: not _troubles(route, each, now))[:_REPLICAS_SHOWN]:
+        text = f"{replica.address}: {', '.join(_troubles(route, replica, now)) or 'in use'}"
         if replicas[1:]:  # an only replica is not measured
             text += f"; {replica.in_flight} in flight, latency {duration(round(replica.latency, 3))}"
         yield "replica", text

@@ -35,7 +35,7 @@ class AttemptState:
     healthy: bool | None = None  # what it tells its replica's breaker
 
     def nearly_expired(self, now: float) -> bool:
-        """Each server below keeps back a little time, so its own timeout arrives a little early."""
+        """A server answers a little before its deadline, so its timeout arrives before ours."""
         return self.expires - now <= min(0.3 * (self.expires - self.started), 0.1)
 
     def server_time(self, until: float) -> float:
@@ -57,13 +57,11 @@ class AttemptState:
         )
 
     def failed_quickly(self, route: Route) -> bool:
-        """And with no sign of overload, so that it is likely to be a random error."""
+        """Whether it failed fast and with no sign of overload, which suggests a random error."""
         outcome = self.outcome
         assert outcome is not None
-        return (
-            not (outcome.out_of_time or outcome.wait is not None or outcome.status in (429, 529))
-            and self.server_time(self.ended_at) <= _QUICK + 2 * route.target.usual_latency
-        )
+        overloaded = outcome.out_of_time or outcome.wait is not None or outcome.status in (429, 529)
+        return not overloaded and self.server_time(self.ended_at) <= _QUICK + 2 * route.target.usual_latency
 
 
 def learn_from_success(route: Route, attempt: AttemptState, now: float) -> None:
@@ -83,9 +81,8 @@ def learn_from_body(route: Route, attempt: AttemptState, ending: Outcome) -> Non
     """A success is in flight at its replica until its body ends, and counts as one only if that is whole."""
     if attempt.epoch is not None:
         whole = ending.result in ("ok", "cancelled", "local")  # the last two are the caller's doing
-        route.target.release(
-            attempt.replica, whole, (attempt.responded_at or attempt.ended_at) - attempt.started
-        )
+        seconds = (attempt.responded_at or attempt.ended_at) - attempt.started
+        route.target.release(attempt.replica, whole, seconds)
 
 
 def learn_from_failure(route: Route, attempt: AttemptState, outcome: Outcome, now: float) -> None:

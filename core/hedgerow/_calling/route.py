@@ -97,7 +97,7 @@ class Route:
         counted_hedge = hedge if self.non_fatal is None else policy.hedge
         retries = (retry.attempts or MOST_ATTEMPTS) if retry else 1
         self.attempts = max(retries, counted_hedge.attempts if counted_hedge else 1)
-        # A made-up answer to a write must be asked for by name.
+        # A fallback answers a write only if its pattern names that write.
         covered = self.safety == "read" or not match.catch_all or "fallback" in overridden
         covered |= not operation.overridable  # its policy was given for it alone
         self.fallback = policy.fallback if covered and not operation.response_streaming else None
@@ -135,17 +135,13 @@ class Route:
     def _work_out_safety(self, match: Match, overridden: frozenset[str]) -> None:
         operation, stated = self.operation, match.policy.safety
         by_name = "safety" in overridden and stated is not None
-        self.safety = safety = (
-            stated if stated and by_name else resolve_safety(match, operation.declared or "write")
-        )
+        declared = operation.declared or "write"
+        self.safety = safety = stated if stated and by_name else resolve_safety(match, declared)
         self.safety_stated = stated == safety and (by_name or not match.catch_all or safety == "write")
         self.declared_repeatable = self.safety_stated and safety in ("read", "idempotent")
         # HTTP promises only that two such requests leave the state that one does, if they come in order.
-        self.idempotent_by_method = (
-            operation.protocol == "http"
-            and operation.declared == safety == "idempotent"
-            and not self.safety_stated
-        )
+        by_method = operation.protocol == "http" and not self.safety_stated
+        self.idempotent_by_method = by_method and operation.declared == safety == "idempotent"
         known = self.safety_stated or operation.declared is not None or operation.known_write
         self.effect: Effect = "read" if safety == "read" else "write" if known else "unknown"
         self.safety_fix: str | None = None

@@ -10,6 +10,7 @@ from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.settings import Policy
 
 Policies = Policy | Mapping[str, Policy] | None
+"""What a client takes as its policy: one, a mapping from pattern to policy, or None for the defaults."""
 
 GRPC_PATTERN = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*/(\*|[A-Za-z_]\w*)", re.ASCII)
 _AWS = re.compile(r"[a-z0-9-]+/(\*|\w+)", re.ASCII)

@@ -19,6 +19,7 @@ from hedgerow._base.validation import (
 )
 
 Safety = Literal["read", "idempotent", "keyed", "write"]
+"""Whether a call may be repeated."""
 Jitter = Literal["full", "equal", "grpc"]
 
 
@@ -190,11 +191,11 @@ class Policy:
     """How long a call may take, and when it is sent again.
 
     Args:
-        timeout: The seconds for the whole call. `math.inf` also lifts the default limit of 5 minutes.
+        timeout: The seconds for the whole call. `math.inf` also removes the default limit of 5 minutes.
         attempt_timeout: The seconds that one attempt waits for its first response. "auto" learns them.
         retry: When to try again. None leaves that to the caller.
         hedge: When to send a slow read again.
-        budget: The limit on retries and hedges. None lifts it.
+        budget: The limit on retries and hedges. None removes it.
         breaker: When to stop calling a replica.
         fallback: A function of the error that gives the result when the dependency failed.
         safety: Whether the call may be repeated, in place of what its method declares.

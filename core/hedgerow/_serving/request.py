@@ -117,13 +117,9 @@ class Request:
             self._telemetry.limited(self.deadline, now)
 
     def admit(self, *, pooled: bool = False) -> None:
-        """Ask the shedder now, and not when the block begins. A server that queues its requests does.
-
-        Args:
-            pooled: Whether the handler will wait for a thread of a pool.
-        """
+        """Ask the shedder before the request is queued. A `pooled` handler will wait for a thread."""
         limiter, self._limiter = self._limiter, None
-        if limiter is not None and not self.deadline.is_too_late():  # that is refused anyway
+        if limiter is not None and not self.deadline.is_too_late():  # a late one is refused anyway
             self._permit = limiter.admit(
                 clock.now(),
                 None if self._stream else self._route,
@@ -135,11 +131,7 @@ class Request:
                 self._refuse_for_overload()
 
     async def admit_on_loop(self, *, pooled: bool = False) -> None:
-        """As `admit`, for a request that arrived on an event loop, whose backlog counts too.
-
-        Args:
-            pooled: Whether the handler will wait for a thread of a pool.
-        """
+        """As `admit`, for a request that arrived on an event loop, whose backlog counts too."""
         if self._limiter is not None:
             if (held := self._limiter.hold(deadline=self._answer_by())) is not None:
                 await held
@@ -167,7 +159,7 @@ class Request:
     def _start(self) -> None:
         server, deadline, earlier = self._server, self.deadline, _current.get()
         if server.protocol == "grpc" and (release_key := current_release.get()):
-            release_key()  # it is set only while a keyed handler runs, so this server is inside that
+            release_key()  # this is set only inside IdempotencyInterceptor, whose handler will not run
             raise ConfigError("IdempotencyInterceptor must be after ServerInterceptor")
         foreign = spans.foreign_span(earlier._telemetry if earlier else None)
         if server.telemetry.active() or foreign is not None:
@@ -178,7 +170,7 @@ class Request:
             self._trace = self._telemetry.context
         else:
             self._trace = spans.callers_context(self._headers)
-        self._describe = dict  # the adapter's own may refer back to this request
+        self._describe = dict  # the adapter's function may hold this request in a cycle
         self._started, deadline.phase = True, Phase.RUNNING
         self.admit()
         if self._permit is not None and not self._permit.start(clock.now(), self._answer_by()):
@@ -210,7 +202,7 @@ class Request:
         self.record()
         self._release()
         self._end_deadline(self._raised)
-        self._raised = None  # its traceback may refer back to this request
+        self._raised = None  # its traceback may hold this request in a cycle
 
     def _end_deadline(self, error: BaseException | None) -> None:
         cancelled = error is not None and not isinstance(error, Exception)
@@ -228,13 +220,8 @@ class Request:
     ) -> tuple[Status, Sequence[tuple[str, Value | str]]]:
         """The application begins its response, so the deadline lapses. Give the status and headers to send.
 
-        The framework's 500 for `self.error` gets the status of its cause. If no header changes, the same
-        `headers` come back.
-
-        Args:
-            status: The application's.
-            headers: The application's.
-            error: The one that it is dealing with, if any.
+        `error` is one that the application is dealing with. The framework's 500 for `self.error` gets the
+        status of its cause. If no header changes, the same `headers` come back.
         """
         if status == 500 and self.error is not None and (answer := self.answers.for_error(self.error)):
             status, sent = answer.status, self.answers.with_hints(headers, answer.headers)
@@ -247,23 +234,18 @@ class Request:
     def answer_for(self, error: BaseException) -> ErrorAnswer | None:
         """The answer to give for an uncaught error whose cause is known. None leaves it to the framework.
 
-        Args:
-            error: One that left the handler. Raise it on afterwards, unless `absorbs` says not to.
+        Raise the error on afterwards, unless `absorbs` says not to.
         """
         if answer := self.answers.for_error(error):
             self._answered(answer.status)
         return answer
 
     def absorbs(self, error: BaseException) -> bool:
-        """Whether the error exists only because the caller's time ran out. If so it is logged, and ends here.
-
-        Args:
-            error: One that left the handler.
-        """
+        """True if the handler failed only because its caller's time ran out. The error is then logged."""
         if not (self.deadline.cut_by_caller and answers.trouble_behind(error) == "deadline"):
             return False
         self._end_deadline(error)
-        if not self.deadline.left_early:  # as every hedge's loser does
+        if not self.deadline.left_early:  # the loser of every hedge leaves early, and is no fault
             answers.log_out_of_time(self._name, error)
         return True
 
@@ -289,12 +271,7 @@ class Request:
         return self._telemetry is not None
 
     def routed(self, route: str, name: str) -> None:
-        """Say which route matched.
-
-        Args:
-            route: Its template.
-            name: A better name for the span, now that the route is known.
-        """
+        """Give the template of the route that matched, and the span's `name` now that this is known."""
         if self._telemetry is not None:
             self._telemetry.route, self._telemetry.name = route, name
 

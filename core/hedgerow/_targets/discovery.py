@@ -17,6 +17,7 @@ from hedgerow._runtime import timers, workers
 from hedgerow._targets.target import MOST_REPLICAS
 
 Resolver = Callable[[], Iterable[str]]
+"""A function that gives the current addresses of the replicas."""
 
 # The seconds between two lookups.
 REFRESH = 2.0

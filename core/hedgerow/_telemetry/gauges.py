@@ -1,8 +1,9 @@
 """What the targets have learned, read when metrics are collected. Calls pay nothing for it."""
 
 import collections
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
@@ -22,30 +23,21 @@ _BREAKER_STATES = {"closed": 0, "half_open": 1, "open": 2}
 class Gauges:
     def __init__(self, meter: Meter) -> None:
         self._labels = LabelTable(REPLICA_SETS)
-        # Those called with this provider that have labels of their own. The gauges name no others.
+        # The targets that were called with this provider and have their own labels. The rest are `_OTHER`.
         self.targets: set[str] = set()
         # The replicas of each live client, with their target's name.
         self.replica_sets: weakref.WeakKeyDictionary[Replicas, str] = weakref.WeakKeyDictionary()
-
-        def gauge(
-            name: str,
-            unit: str,
-            description: str,
-            read: Callable[[Target], Readings],
-            merge: Callable[[list[float]], float],
-        ) -> None:
-            def observe(options: CallbackOptions) -> Iterable[Observation]:
-                return self._observe(read, merge)
-
+        for name, unit, description, read, merge in (
+            ("hedgerow.budget.remaining", "{attempt}", "Retries that may start now", _budgets, min),
+            ("hedgerow.line.waiting", "{call}", "Calls that wait in line", _lines, sum),
+            ("hedgerow.breaker.state", "", "0 closed, 1 half open, 2 open", self._breakers, max),
+            ("hedgerow.replica.left_out", "", "1 while calls avoid the replica", self._left_out, max),
+        ):
+            observe = functools.partial(self._observe, read, merge)
             meter.create_observable_gauge(name, [observe], unit, description)
 
-        gauge("hedgerow.budget.remaining", "{attempt}", "Retries that may start now", _budgets, min)
-        gauge("hedgerow.line.waiting", "{call}", "Calls that wait in line", _lines, sum)
-        gauge("hedgerow.breaker.state", "", "0 closed, 1 half open, 2 open", self._breakers, max)
-        gauge("hedgerow.replica.left_out", "", "1 while calls avoid the replica", self._left_out, max)
-
     def _observe(
-        self, read: Callable[[Target], Readings], merge: Callable[[list[float]], float]
+        self, read: Callable[[Target], Readings], merge: Callable[..., float], options: CallbackOptions
     ) -> list[Observation]:
         """`merge` makes one value of those that share their labels."""
         values = collections.defaultdict(list)
@@ -59,7 +51,7 @@ class Gauges:
         return [Observation(merge(each), dict(labels)) for labels, each in values.items()]
 
     def _replicas(self, target: Target) -> list[Replica]:
-        """A target remembers replicas that have gone, and the last news of those must raise no alarm."""
+        """The current ones. A target remembers removed replicas, whose last state must raise no alarm."""
         sets = [reference() for reference in self.replica_sets.keyrefs()]
         ours = [each for each in sets if each is not None and self.replica_sets.get(each) == target.name]
         current = {address for each in ours for address in each.addresses}

@@ -18,7 +18,7 @@ class DisconnectWatch:
     on_body_end: Callable[[], None] | None = None
     _body_taken = False
     _left = False
-    _task: asyncio.Task[None] | None = None
+    task: asyncio.Task[None] | None = None
 
     def __init__(self, receive: Receive, request: Request) -> None:
         self._request = request
@@ -58,16 +58,12 @@ class DisconnectWatch:
         return message
 
     def start(self, on_disconnect: Callable[[], None]) -> None:
-        if self._task is None:
-            self._task = asyncio.create_task(self._watch(on_disconnect))
-
-    @property
-    def started(self) -> bool:
-        return self._task is not None
+        if self.task is None:
+            self.task = asyncio.create_task(self._watch(on_disconnect))
 
     def stop(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
+        if self.task is not None:
+            self.task.cancel()
 
     async def _watch(self, on_disconnect: Callable[[], None]) -> None:
         while not self._left:

@@ -7,12 +7,7 @@ from typing import Unpack
 from hedgerow.adapter import ServerOptions
 from hedgerow_http._asgi.messages import App, Receive, Scope, Send
 from hedgerow_http._asgi.responder import Responder
-from hedgerow_http._serving import (
-    HEALTH_PATHS,
-    HttpServer,
-    check_app,
-    hear_framework_errors,
-)
+from hedgerow_http._serving import HEALTH_PATHS, HttpServer, check_app, hear_framework_errors
 from hedgerow_http._stopping import can_cancel
 
 RESPONDER = "hedgerow.responder"

@@ -10,13 +10,7 @@ from collections.abc import Mapping
 from hedgerow.adapter import ErrorAnswer, read_headers
 from hedgerow_http._asgi import messages
 from hedgerow_http._asgi.disconnect import DisconnectWatch
-from hedgerow_http._asgi.messages import (
-    App,
-    Message,
-    Receive,
-    Scope,
-    Send,
-)
+from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send
 from hedgerow_http._django.internals import calling_frames, djangos_route
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 from hedgerow_http._serving import CLIENT_LEFT, HttpServer
@@ -147,7 +141,7 @@ class Responder:
         if self._timer is not None:
             self._timer.cancel()
         seconds = self._deadline.until_cutoff()
-        if self._deadline.ends_when_caller_leaves and not self._watch.started:
+        if self._deadline.ends_when_caller_leaves and self._watch.task is None:
             seconds = min(seconds, _WATCH_AFTER)
         if seconds < math.inf:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._check)

@@ -40,16 +40,13 @@ def shallow_copy(subject: object) -> object:
     vars(other).update(vars(subject))
     for name, method in vars(subject).items():
         # A wrapper made with `functools.wraps` inherits our attributes, but is not ours to replace.
-        if (
-            inspect.isfunction(method)
-            and "hedgerow_own" in vars(method)
-            and "__wrapped__" not in vars(method)
-        ):
-            if (own := vars(method)["hedgerow_own"]) is None:
+        marks = vars(method) if inspect.isfunction(method) else {}
+        if "hedgerow_own" in marks and "__wrapped__" not in marks:
+            if (own := marks["hedgerow_own"]) is None:
                 del vars(other)[name]
             else:
                 vars(other)[name] = own
-            wrap(other, name, vars(method)["hedgerow_wrapper"])
+            wrap(other, name, marks["hedgerow_wrapper"])
     return other
 
 

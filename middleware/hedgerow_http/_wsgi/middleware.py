@@ -6,12 +6,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from hedgerow import ConfigError
 from hedgerow.adapter import ServerOptions
-from hedgerow_http._serving import (
-    HEALTH_PATHS,
-    HttpServer,
-    check_app,
-    hear_framework_errors,
-)
+from hedgerow_http._serving import HEALTH_PATHS, HttpServer, check_app, hear_framework_errors
 from hedgerow_http._wsgi.exchange import Exchange
 
 _REQUEST = "hedgerow.request"

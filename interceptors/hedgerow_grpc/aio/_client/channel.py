@@ -21,7 +21,7 @@ from hedgerow_grpc.aio._client.progress import AsyncCallState, StreamCallState, 
 from hedgerow_grpc.aio._client.senders import AsyncRpc, AsyncStreamSender, UnarySender
 
 _STREAMS = {(False, True): rpc.UnaryStream, (True, False): rpc.StreamUnary, (True, True): rpc.StreamStream}
-# The seconds between two looks at several replicas' states. grpcio's own watch cannot be withdrawn, so
+# How often the states of several replicas are polled. grpcio's own watch cannot be withdrawn, so
 # watching them all would leave one behind on each steady replica whenever another changes.
 _LOOK_AGAIN = 0.02
 
@@ -74,7 +74,7 @@ class _MultiCallable:
         self._endpoint = endpoint
         self._channel = channel
 
-    def _start(
+    def __call__(
         self,
         request: object,
         timeout: float | None = None,
@@ -89,20 +89,16 @@ class _MultiCallable:
         return start(self._endpoint, self._channel.live, request, timeout, metadata, options)
 
 
-class _OneRequest(_MultiCallable):
-    __call__ = _MultiCallable._start
-
-
 class _ManyRequests(_MultiCallable):
-    def __call__(self, request_iterator: object = None, *args: Any, **kwargs: Any) -> AsyncRpc:
-        return self._start(request_iterator, *args, **kwargs)
+    def __call__(self, request_iterator: object = None, *args: Any, **kwargs: Any) -> AsyncRpc:  # type: ignore[override]
+        return super().__call__(request_iterator, *args, **kwargs)
 
 
-class _UnaryUnary(_OneRequest, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
+class _UnaryUnary(_MultiCallable, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
     pass
 
 
-class _UnaryStream(_OneRequest, grpc.aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
+class _UnaryStream(_MultiCallable, grpc.aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
     pass
 
 
