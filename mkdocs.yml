@@ -48,5 +48,5 @@ nav:
       - CHANGELOG.md
   - The code:
       - examples/README.md
-      - docs/architecture.md
+      - CONTRIBUTING.md
       - docs/adapters.md

@@ -11,7 +11,8 @@ import pytest
 import hedgerow
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "examples/README.md")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 TUTORIAL = ROOT / "docs" / "tutorial.md"  # its blocks build on each other, so test_tutorial.py runs them
 FENCE = re.compile(r"(<!-- type-checked only -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -59,7 +60,7 @@ def test_configuration_loads(language, code, tmp_path):
 @pytest.mark.parametrize(("language", "code"), blocks("sh", "bash", "console"))
 def test_commands_name_real_targets_and_modules(language, code):
     targets = re.search(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
-    assert set(re.findall(r"\bmake (\w+)", code)) <= set(targets)
+    assert set(re.findall(r"\bmake ([\w-]+)", code)) <= set(targets)
     for module in re.findall(r"-m ((?:examples|benchmarks)[\w.]*)", code):
         path = ROOT / module.replace(".", "/")
         assert path.is_dir() or path.with_suffix(".py").is_file()

@@ -51,3 +51,9 @@ def test_a_misspelt_keyword_names_the_entry_point(module, name, value):
 
 def test_the_cores_private_code_stays_in_its_layers():
     assert len([*(ROOT / "core" / "hedgerow").glob("_*.py")]) <= 5
+
+
+def test_the_adapter_interface_is_small_and_each_name_is_documented():
+    names = reference.public(reference.ADAPTER)
+    assert len(names) <= 30
+    assert [name for name, value in names.items() if not reference.documented(value)[0]] == []

@@ -9,8 +9,8 @@ from hedgerow._protect import protect
 from hedgerow._runtime.executor import ThreadPoolExecutor
 from hedgerow._runtime.scope import check, deadline, detached, override, remaining
 from hedgerow._runtime.watch import load
-from hedgerow._serving.idempotency.release import release_key
 from hedgerow._serving.job import job
+from hedgerow._serving.release import release_key
 from hedgerow._targets.discovery import dns
 
 __all__ = [

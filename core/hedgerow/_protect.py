@@ -6,19 +6,16 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import Token
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
-
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
+from typing import Any, NamedTuple, ParamSpec, TypeVar, Unpack, cast
 
 from hedgerow._base import clock
 from hedgerow._base.errors import ConfigError, DeadlineExceeded
 from hedgerow._base.outcome import LOCAL, OK, TIMEOUT, GiveUp, Outcome, give_up_behind
-from hedgerow._base.validation import check_choice
+from hedgerow._base.validation import check_choice, check_keywords
 from hedgerow._calling.async_driver import run_async
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
-from hedgerow._calling.client import Client
+from hedgerow._calling.client import Client, ClientOptions
 from hedgerow._calling.route import Operation
 from hedgerow._calling.sender import AsyncSender, Attempt, BlockingSender, Description, Failure, Reply, Sender
 from hedgerow._calling.thread_driver import run
@@ -225,9 +222,7 @@ def protect(
     safety: Safety,
     wait_hint: WaitHint | None = None,
     target: str | None = None,
-    call_spans: bool = True,
-    tracer_provider: TracerProvider | None = None,
-    meter_provider: MeterProvider | None = None,
+    **options: Unpack[ClientOptions],
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Apply a policy to a sync or async function.
 
@@ -238,10 +233,9 @@ def protect(
         safety: Whether it may be called again: "read", "idempotent" or "write".
         wait_hint: A function of the error that gives the seconds that the dependency asked for, or None.
         target: The dependency's name. By default it is the function's qualified name.
-        call_spans: False leaves out the span around each call's attempts.
-        tracer_provider: In place of the global one.
-        meter_provider: In place of the global one.
+        options: The keywords that every client takes, such as `tracer_provider`.
     """
+    check_keywords("protect", options, ClientOptions)
     passes = _predicate(on)
     check_choice("safety", safety, Safety)
     if safety == "keyed":
@@ -251,14 +245,7 @@ def protect(
         )
     if wait_hint is not None and (not callable(wait_hint) or is_async(wait_hint)):
         raise ConfigError(f"wait_hint must be a plain function of the error, not {wait_hint!r}")
-    client = Client(
-        policy,
-        blocking=False,
-        target=target,
-        call_spans=call_spans,
-        tracer_provider=tracer_provider,
-        meter_provider=meter_provider,
-    )
+    client = Client(policy, blocking=False, target=target, **options)
     if client.policies() and "*" not in client.policies():
         raise ConfigError("protect uses the pattern '*' of a mapping, and this one has none")
 

@@ -59,7 +59,7 @@ def outcome_of(error: Exception, method: str) -> Outcome:
 
 
 def _fields(encoded: bytes, number: int) -> Iterator[bytes]:
-    """Reads `google.rpc` messages by field number, which spares users a package for one field."""
+    """Reads `google.rpc` messages by field number, so that users need no package for one field."""
     fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
     for field in fields:  # type: ignore[attr-defined]
         if field.field_number == number and isinstance(field.data, bytes):

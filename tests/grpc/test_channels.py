@@ -103,7 +103,7 @@ async def test_a_future_returns_at_once_and_keeps_its_request(connect, witness):
     future = connect().stub.Read.future(note)
     note.text = "changed"
     future.add_done_callback(done.append)
-    assert watch.seconds < 0.9 and future.running() and 0 < future.time_remaining() <= 30
+    assert watch.seconds < 0.9 and future.running() and 0 < future.time_remaining() <= 300
     with pytest.raises(grpc.FutureTimeoutError):
         future.result(timeout=0.01)
     assert (future.result().text, future.code(), future.exception()) == ("first", grpc.StatusCode.OK, None)

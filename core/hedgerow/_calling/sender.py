@@ -14,6 +14,7 @@ from hedgerow._calling.route import Operation
 DEFAULT_TIMEOUT = 300.0
 
 OwnError = type[DeadlineExceeded] | type[CircuitOpen]
+"""The classes of error that Hedgerow raises itself, for `Sender.own_error`."""
 
 
 class Description(NamedTuple):
@@ -128,7 +129,7 @@ class Sender(abc.ABC):
     """
 
     backstop = 0.0
-    own_retries = False  # the library repeats this call itself, and under `instrument` is left to
+    own_retries = False  # the library repeats this call itself; under `instrument`, Hedgerow then does not
 
     @abc.abstractmethod
     def classify(self, attempt: Attempt, error: Exception) -> Failure:

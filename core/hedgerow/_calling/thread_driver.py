@@ -87,6 +87,23 @@ def _deliver(call: Call[BlockingSender]) -> Any:
             return value
 
 
+def send_in_thread(send: Callable[[], Reply | None], done: Callable[[Reply | Exception], None]) -> None:
+    """Give `done` its reply or error. If `send` gives None, it has arranged for `done` to be called."""
+
+    def work() -> None:
+        result: Reply | Exception | None
+        try:
+            result = send()
+        except Exception as error:
+            result = error
+        except BaseException as error:  # even SystemExit must not leave the caller waiting
+            result = RuntimeError(f"the attempt ended with {error!r}")
+        if result is not None:
+            done(result)
+
+    workers.submit(functools.partial(contextvars.copy_context().run, work))
+
+
 class BackgroundCall:
     """A call that runs while its caller does something else. Safe to use from any thread.
 
@@ -196,28 +213,18 @@ class BackgroundCall:
         return [attempts[state.number] for state in self._call.engine.running if state.number in attempts]
 
     def _start(self, attempt: LiveAttempt) -> None:
-        sender = self._call.sender
+        sender, done = self._call.sender, functools.partial(self._returned, attempt)
         token = attempt.attach()
         try:
             if isinstance(sender, CallbackSender):
-                sender.start(attempt, functools.partial(self._returned, attempt))
+                sender.start(attempt, done)
             else:
-                workers.submit(functools.partial(contextvars.copy_context().run, self._work, attempt))
+                send_in_thread(functools.partial(sender.send, attempt), done)
         except Exception as error:
             self._returned(attempt, error)
         finally:
             if token is not None:
                 context.detach(token)
-
-    def _work(self, attempt: LiveAttempt) -> None:
-        result: Reply | Exception
-        try:
-            result = self._call.sender.send(attempt)
-        except Exception as error:
-            result = error
-        except BaseException as error:  # even SystemExit must not leave the caller waiting
-            result = RuntimeError(f"the attempt ended with {error!r}")
-        self._returned(attempt, result)
 
     def _returned(self, attempt: LiveAttempt, returned: Reply | Exception) -> None:
         call = self._call

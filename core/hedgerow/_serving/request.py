@@ -17,7 +17,7 @@ from hedgerow._runtime.scope import Scope, current_scope, leave
 from hedgerow._serving import answers, spans
 from hedgerow._serving.answers import Answers, ErrorAnswer, Value
 from hedgerow._serving.deadlines import Phase, RequestDeadline
-from hedgerow._serving.idempotency.release import current_release
+from hedgerow._serving.release import current_release
 from hedgerow._serving.server import Server
 from hedgerow._serving.shedding.limiter import Permit
 

@@ -58,16 +58,11 @@ class Subject(NamedTuple):
                 context.detach(token)
 
 
-class _Warned:
-    """The methods that were warned about. Past the limit, none are."""
+class _Warned(set[str]):
+    """The keys of the warnings that are given once. Past the limit, no more are given."""
 
     LIMIT = 1000
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.names: set[str] = set()
+    reset = set.clear
 
 
 _warned = shared(_Warned)
@@ -173,7 +168,7 @@ def overran(call: Subject, seconds: float) -> None:
 
 
 def _warn_once(call: Subject, message: str, key: str) -> None:
-    if key not in _warned.names and len(_warned.names) < _Warned.LIMIT:
-        _warned.names.add(key)
+    if key not in _warned and len(_warned) < _Warned.LIMIT:
+        _warned.add(key)
         with call.fields({}) as fields:
             logger.warning("%s", message, extra=fields)

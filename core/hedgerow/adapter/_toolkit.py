@@ -12,14 +12,15 @@ from hedgerow._base.shared import notice_fork
 from hedgerow._base.validation import check_count, check_keywords
 from hedgerow._calling.client import ClientOptions
 from hedgerow._calling.sender import DEFAULT_TIMEOUT
+from hedgerow._calling.thread_driver import send_in_thread
 from hedgerow._runtime import timers, workers
 from hedgerow._runtime.alarm import within
 from hedgerow._runtime.timers import Timer, from_finalizer
 from hedgerow._serving.idempotency.answers import Answer, Problem
 from hedgerow._serving.idempotency.identity import Identity
 from hedgerow._serving.idempotency.keyed import KeyedRequest, idempotency_keys
-from hedgerow._serving.idempotency.release import releasing
 from hedgerow._serving.idempotency.service import IdempotencyOptions, KeyedService
+from hedgerow._serving.release import releasing
 from hedgerow._targets.discovery import Dns
 
 

@@ -32,7 +32,7 @@ class BaseChannel(Ours, Generic[Channel]):
         *registered: object,
         **options: object,
     ) -> Any:
-        """The last two hold a generated stub's private hint that the method may be registered."""
+        """`registered` and `options` hold a generated stub's private hint to register the method."""
         pool = self._pool
         wants_registering = any((*registered, *options.values()))
         # Made at a replica's first use. A channel of `grpc.intercept_channel` asks for a method at each call.

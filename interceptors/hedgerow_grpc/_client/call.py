@@ -11,9 +11,10 @@ from google.protobuf.message import Message
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow.adapter import Attempt, Call, Description, Failure, GiveUp, Outcome, OwnError, Sender
 from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, wire
+from hedgerow_grpc._client.errors import Finished
 from hedgerow_grpc._client.methods import Endpoint, span_attributes
 from hedgerow_grpc._client.replicas import TWICE, NoChannel
-from hedgerow_grpc._status import TIMED_OUT, Pairs, Status, as_headers, outcome_of, status_in
+from hedgerow_grpc._status import TIMED_OUT, Pairs, as_headers, outcome_of, status_in
 
 # grpcio's own object for one attempt.
 Rpc = TypeVar("Rpc")
@@ -28,8 +29,6 @@ CANCELLED_BY_CALLER = "Locally cancelled by application!"
 class Stamped:
     """Marks metadata that has been through Hedgerow, to catch an interceptor put on top of another."""
 
-    __slots__ = ()
-
 
 def snapshot(request: object) -> object:
     """grpcio serializes a request at once, so callers reuse the object. A later attempt must not see that."""
@@ -41,7 +40,7 @@ def snapshot(request: object) -> object:
 
 
 class GrpcSender(Sender, Generic[Rpc]):
-    # These make pairs into the kind of metadata that the channel takes. Only a layer inside needs the stamp.
+    # Both turn pairs into the channel's kind of metadata. `stamp` marks it, for a channel with inner layers.
     stamp: Callable[[Pairs], Stamped]
     plain: Callable[[Pairs], object]
     backstop = math.inf
@@ -53,9 +52,9 @@ class GrpcSender(Sender, Generic[Rpc]):
         self.request = request
         self._credentials, self._wait_for_ready, self._compression = options
         self.rpcs: dict[int | None, Rpc] = {}  # by the attempt's number
+        if isinstance(metadata, Stamped):  # even if it is empty
+            raise ConfigError(TWICE)
         if metadata:
-            if isinstance(metadata, Stamped):
-                raise ConfigError(TWICE)
             # OpenTelemetry's interceptor takes a dict, though grpcio does not.
             pairs = metadata.items() if isinstance(metadata, dict) else metadata
             self._metadata = [(key, value) for key, value in pairs if key not in wire.OF_ONE_ATTEMPT]
@@ -71,11 +70,8 @@ class GrpcSender(Sender, Generic[Rpc]):
         body: Literal["memory", "rewindable"] = "memory",
     ) -> Call[Self]:
         sender = cls(endpoint, request, metadata, options)
-        call = Call(
-            endpoint.client.client,
-            Description(endpoint.operation, None, timeout, DEFAULT_TIMEOUT, body),
-            sender,
-        )
+        description = Description(endpoint.operation, None, timeout, DEFAULT_TIMEOUT, body)
+        call = Call(endpoint.client.client, description, sender)
         sender._headers_commit = call.service_config
         if sender._wait_for_ready is None:
             sender._wait_for_ready = call.wait_for_ready
@@ -86,15 +82,8 @@ class GrpcSender(Sender, Generic[Rpc]):
         """The call has been made, and no attempt has started."""
 
     @abc.abstractmethod
-    def status_as(
-        self,
-        kind: OwnError | None,
-        code: grpc.StatusCode,
-        details: str,
-        like: Status | None,
-        without: str = "",
-    ) -> Exception:
-        """An `RpcError` that is also a `kind`, with the metadata of `like`, if any, less one trailer."""
+    def as_error(self, status: Finished, kind: OwnError | None = None) -> Exception:
+        """The status as this API's `RpcError`, which is also a `kind` if one is given."""
 
     def invoke(self, start: Callable[..., Started], attempt: Attempt, request: object) -> Started:
         headers, timeout = attempt.headers(), attempt.delegate_timeout()
@@ -127,17 +116,17 @@ class GrpcSender(Sender, Generic[Rpc]):
 
     def own_error(self, kind: OwnError, message: str) -> Exception:
         code = grpc.StatusCode.UNAVAILABLE if kind is CircuitOpen else grpc.StatusCode.DEADLINE_EXCEEDED
-        return self.status_as(kind, code, message, None)
+        return self.as_error(Finished(code, message), kind)
 
     def amend(self, answer: object, give_up: GiveUp) -> object:
-        """A refusal is true of its own attempt, but an earlier one may have run."""
+        """Drop the server's word that the attempt did no work, if an earlier attempt may have."""
         status = status_in(answer)
         if not (
             status and give_up.may_have_run and wire.UNPROCESSED in as_headers(status.trailing_metadata())
         ):
             return answer
         kind = DeadlineExceeded if isinstance(answer, DeadlineExceeded) else None
-        return self.status_as(kind, status.code(), status.details(), status, without=wire.UNPROCESSED)
+        return self.as_error(Finished(status.code(), status.details(), status, wire.UNPROCESSED), kind)
 
     def classify(self, attempt: Attempt, error: Exception) -> Failure:
         if isinstance(error, NoChannel):
@@ -152,7 +141,8 @@ class GrpcSender(Sender, Generic[Rpc]):
             attempt.commit()  # under A6, response headers commit even a unary call
         if not (outcome.out_of_time and attempt.nearly_expired()):
             return Failure(outcome, error)
-        ours = self.status_as(DeadlineExceeded, grpc.StatusCode.DEADLINE_EXCEEDED, status.details(), status)
+        late = Finished(grpc.StatusCode.DEADLINE_EXCEEDED, status.details(), status)
+        ours = self.as_error(late, DeadlineExceeded)
         ours.__cause__ = error
         return Failure(outcome, ours)
 

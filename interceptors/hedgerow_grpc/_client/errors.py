@@ -1,4 +1,4 @@
-"""Statuses that arise on this side of a blocking call, with the interface that grpcio gives its own."""
+"""Statuses that arise on this side of a call, with the interface that grpcio gives its own."""
 
 from collections.abc import Callable
 from types import TracebackType
@@ -12,6 +12,8 @@ CLOSED = "Channel closed!"
 
 
 class Finished(grpc.Call):
+    """A status. It has the metadata of `like`, if that is given, less the trailer named `without`."""
+
     def __init__(
         self, code: grpc.StatusCode, details: str = "", like: Status | None = None, without: str = ""
     ) -> None:
@@ -20,6 +22,7 @@ class Finished(grpc.Call):
         self._initial = tuple(like.initial_metadata() or ()) if like else ()
         trailers = like.trailing_metadata() or () if like else ()
         self._trailing = tuple(pair for pair in trailers if pair[0] != without)
+        self._debug: str = getattr(like, "debug_error_string", str)()
 
     def code(self) -> grpc.StatusCode:
         return self._code
@@ -34,7 +37,7 @@ class Finished(grpc.Call):
         return self._trailing
 
     def debug_error_string(self) -> str:
-        return ""
+        return self._debug
 
     def is_active(self) -> bool:
         return False

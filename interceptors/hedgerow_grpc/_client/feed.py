@@ -20,7 +20,7 @@ class Feed:
     def messages(self, cursor: Cursor, over: "queue.SimpleQueue[bool]") -> Iterator[object]:
         while (message := self._next(cursor)) is not END:
             if message is NO_MESSAGE:
-                # To end now would tell a call that is still open that the upload is whole.
+                # Ending the iterator tells the server that the upload is whole, so wait for the cancel.
                 try:
                     cancelled = over.get()
                     while not cancelled:  # its handle may be about to arrive

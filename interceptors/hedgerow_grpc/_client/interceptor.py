@@ -1,6 +1,6 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Unpack
 
 import grpc
@@ -85,7 +85,7 @@ class ClientInterceptor(
         repairs.works("grpc closed channel")
         check_keywords("ClientInterceptor", options, ClientOptions)
         client = Client(policy, blocking=True, target=target, **options)
-        # Not so for a watched file: a hedge added in an incident must not stop the next process starting.
+        # A watched file is exempt: a hedge that is added in an incident must not stop processes starting.
         if isinstance(policy, Policy | dict) and any(each.hedge for each in client.policies().values()):
             raise ConfigError(_CANNOT_HEDGE)
         self._client = GrpcClient(client, replay_limit)
@@ -120,17 +120,11 @@ class ClientInterceptor(
         return self._start(continuation, client_call_details, request, False, True)
 
     def intercept_stream_unary(
-        self,
-        continuation: Continuation,
-        client_call_details: grpc.ClientCallDetails,
-        request_iterator: Iterator[object],
+        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
     ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request_iterator, True, False)
+        return self._start(continuation, client_call_details, request, True, False)
 
     def intercept_stream_stream(
-        self,
-        continuation: Continuation,
-        client_call_details: grpc.ClientCallDetails,
-        request_iterator: Iterator[object],
+        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
     ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request_iterator, True, True)
+        return self._start(continuation, client_call_details, request, True, True)

@@ -76,13 +76,8 @@ class GrpcClient:
         shape = descriptor_pb2.MethodDescriptorProto()
         if (descriptor := methods_of(service).get(name)) is not None:
             descriptor.CopyToProto(shape)
-        return self.client, Description(
-            self.operation(method, shape.client_streaming, shape.server_streaming)
-        )
-
-
-def _nothing_to_release(attempt: Attempt) -> None:
-    pass
+        operation = self.operation(method, shape.client_streaming, shape.server_streaming)
+        return self.client, Description(operation)
 
 
 @dataclasses.dataclass(slots=True)
@@ -96,6 +91,6 @@ class Endpoint:
     client: GrpcClient
     operation: Operation
     lease: Callable[[Attempt], Any]
-    release: Callable[[Attempt], None] = _nothing_to_release
+    release: Callable[[Attempt], None] = lambda attempt: None
     may_block: Callable[[], bool] = lambda: True
     serializer: Serializer | None = None

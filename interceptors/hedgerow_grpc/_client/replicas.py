@@ -137,7 +137,7 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
     def state(self, try_to_connect: bool = False) -> State:
         """That of the best replica."""
         if not self.current and not self.closed:
-            # The first channels may come between the two looks.
+            # `current` is read again, since another thread may have just opened the first channels.
             return State.CONNECTING if self.pending or self.current else State.TRANSIENT_FAILURE
         best = State.SHUTDOWN
         for subchannel in self.current.values():

@@ -11,13 +11,13 @@ from typing import Any, Self, cast
 import grpc
 
 from hedgerow.adapter import Attempt, Call, CallbackSender, Failure, Outcome, OwnError, Reply, blend
-from hedgerow.adapter._toolkit import in_thread
+from hedgerow.adapter._toolkit import send_in_thread
 from hedgerow_grpc._client.call import GrpcSender, Stamped
-from hedgerow_grpc._client.errors import CLOSED, LocalRpcError
+from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
 from hedgerow_grpc._client.feed import Feed
 from hedgerow_grpc._client.replay import END, NO_MESSAGE, Cursor, StreamSender
 from hedgerow_grpc._internals import means_closed
-from hedgerow_grpc._status import SUCCESS, Status
+from hedgerow_grpc._status import SUCCESS
 
 # A future, a call and an iterator in one, or whichever part of that an inner interceptor gives.
 BlockingRpc = Any
@@ -25,7 +25,7 @@ Done = Callable[[Reply | Exception], None]
 
 
 class _Metadata(list[tuple[str, str | bytes]], Stamped):
-    __slots__ = ()
+    pass
 
 
 class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
@@ -37,16 +37,8 @@ class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
     def prepare(self, call: Call[Self]) -> None:
         self._caller = threading.get_ident()
 
-    def status_as(
-        self,
-        kind: OwnError | None,
-        code: grpc.StatusCode,
-        details: str,
-        like: Status | None,
-        without: str = "",
-    ) -> Exception:
-        error: Exception = blend(LocalRpcError, kind)(code, details, like, without)
-        return error
+    def as_error(self, status: Finished, kind: OwnError | None = None) -> Exception:
+        return blend(LocalRpcError, kind)(status.code(), status.details(), status)
 
     def classify(self, attempt: Attempt, error: Exception) -> Failure:
         if means_closed(error) and (attempt.number > 1 or self._caller is None):
@@ -55,7 +47,7 @@ class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
         return super().classify(attempt, error)
 
     def _opens_here(self, attempt: Attempt, *, timed: bool) -> bool:
-        """An inner interceptor may wait for its call. That may hold up the caller, but no timer or hedge."""
+        """Whether to start it on this thread. An inner interceptor may block: only the caller can wait."""
         may_block = self.endpoint.may_block()
         if attempt.number > 1 or self._caller != threading.get_ident() or (timed and may_block):
             self._caller = None
@@ -65,21 +57,6 @@ class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
         self.endpoint.release(attempt)
         if self._caller is not None:
             self.start_error = error
-
-
-def _in_thread(job: Callable[[], Reply | None], done: Done) -> None:
-    def work() -> None:
-        result: Reply | Exception | None
-        try:
-            result = job()
-        except Exception as error:
-            result = error
-        except BaseException as error:  # an interceptor's SystemExit must not leave the caller waiting
-            result = RuntimeError(f"the attempt ended with {error!r}")
-        if result is not None:
-            done(result)
-
-    in_thread(work)
 
 
 class UnarySender(BlockingGrpcSender):
@@ -104,7 +81,7 @@ class UnarySender(BlockingGrpcSender):
         if self._opens_here(attempt, timed=self._may_hedge):
             self._open(attempt, done)
         else:
-            _in_thread(lambda: self._open(attempt, done), done)
+            send_in_thread(lambda: self._open(attempt, done), done)
 
     def _open(self, attempt: Attempt, done: Done) -> None:
         def ended(rpc: BlockingRpc) -> None:
@@ -162,7 +139,7 @@ class BlockingStreamSender(StreamSender[BlockingRpc], BlockingGrpcSender):
     def start(self, attempt: Attempt, done: Done) -> None:
         if self._opens_here(attempt, timed=self._timed):
             self._open(attempt)
-        _in_thread(lambda: self.send(attempt), done)
+        send_in_thread(lambda: self.send(attempt), done)
 
     def _open(self, attempt: Attempt) -> None:
         number, request = attempt.number, self.request

@@ -15,7 +15,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from hedgerow import CircuitOpen, DeadlineExceeded
-from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, Reply, blend, now
+from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, OwnError, Reply, blend, now
 from hedgerow.adapter._toolkit import mark
 from hedgerow_http._aiohttp import internals
 from hedgerow_http._client import vendors
@@ -163,8 +163,8 @@ class _Sender(HttpSender, AsyncSender):
     def _could_be_retried(self, response: ClientResponse) -> bool:
         """Otherwise reading ahead gains nothing, and a broken body would hide the status from the caller."""
         if self._is_write and self._may_repeat:
-            refusal = vendors.failed_outcome(self.endpoint, response.status, response.headers)
-            return response.status >= 400 and (refusal.unprocessed or refusal.rate_limited)
+            outcome = vendors.failed_outcome(self.endpoint, response.status, response.headers)
+            return response.status >= 400 and (outcome.unprocessed or outcome.rate_limited)
         return self._may_repeat
 
     async def discard(self, answer: ClientResponse) -> None:
@@ -185,20 +185,15 @@ class _Sender(HttpSender, AsyncSender):
         unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         if isinstance(error, aiohttp.ServerTimeoutError):
             return "timeout", unsent
-        # A response that cannot be parsed, and a proxy's refusal, are each a ClientResponseError.
+        # A response that cannot be parsed, and a proxy's error, are each a ClientResponseError.
         lost = aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | aiohttp.ClientResponseError
         mismatch = isinstance(error, aiohttp.ServerFingerprintMismatch)
         return "lost" if isinstance(error, lost) and not mismatch else "local", unsent
 
-    def timeout_error(self, stage: str, message: str) -> Exception:
+    def own_error(self, kind: OwnError, message: str, stage: str = "unknown") -> Exception:
         unsent = stage in ("queued", "connecting")
-        theirs = aiohttp.ConnectionTimeoutError if unsent else aiohttp.SocketTimeoutError
-        error: Exception = blend(theirs, DeadlineExceeded)(message)
-        return error
-
-    def refusal_error(self, message: str) -> Exception:
-        error: Exception = blend(aiohttp.ClientConnectionError, CircuitOpen)(message)
-        return error
+        timeout = aiohttp.ConnectionTimeoutError if unsent else aiohttp.SocketTimeoutError
+        return blend(aiohttp.ClientConnectionError if kind is CircuitOpen else timeout, kind)(message)
 
     def status_error(self, answer: ClientResponse) -> Exception:
         return aiohttp.ClientResponseError(

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from hedgerow import CircuitOpen, DeadlineExceeded
+from hedgerow import DeadlineExceeded
 from hedgerow.adapter import (
     AsyncSender,
     Attempt,
@@ -78,12 +78,8 @@ class HttpSender(Sender):
         """What an error of the library's means, and whether its type shows that nothing was sent."""
 
     @abc.abstractmethod
-    def timeout_error(self, stage: str, message: str) -> Exception:
-        """A `DeadlineExceeded` that is also the library's own timeout for that stage of an attempt."""
-
-    @abc.abstractmethod
-    def refusal_error(self, message: str) -> Exception:
-        """A `CircuitOpen` that is also the library's own error for a connection that failed."""
+    def own_error(self, kind: OwnError, message: str, stage: str = "unknown") -> Exception:
+        """A `kind` that is also the library's connect error, or its timeout for that stage of an attempt."""
 
     def edit_headers(self, response: Any, changes: Mapping[str, str | None]) -> None:
         for name, value in changes.items():
@@ -159,7 +155,7 @@ class HttpSender(Sender):
         if not isinstance(error, Exception):
             attempt.finish(Outcome("cancelled"))
         elif isinstance(error, DeadlineExceeded) or attempt.time_left() <= 0:
-            timeout = self.timeout_error("answered", "the deadline passed while the body was being read")
+            timeout = self.own_error(DeadlineExceeded, "the deadline passed while the body was being read")
             attempt.finish(Failure(Outcome("timeout"), timeout))
             return timeout
         else:
@@ -186,10 +182,7 @@ class HttpSender(Sender):
         stage = "connecting" if unsent and stage == "unknown" else stage
         if unsent := stage in ("queued", "connecting"):
             message = "no connection was made in time"
-        return Failure(Outcome("timeout", unsent=unsent), self.timeout_error(stage, message))
-
-    def own_error(self, kind: OwnError, message: str) -> Exception:
-        return self.refusal_error(message) if kind is CircuitOpen else self.timeout_error("unknown", message)
+        return Failure(Outcome("timeout", unsent=unsent), self.own_error(DeadlineExceeded, message, stage))
 
     def amend(self, answer: Any, give_up: GiveUp) -> Any:
         if isinstance(answer, Exception):
@@ -197,10 +190,10 @@ class HttpSender(Sender):
                 vendors.ran_out_of_time(self._headers, self.endpoint)
             return answer
         changes: dict[str, str | None] = {}
-        # A refusal is true of its own attempt, but an earlier one may have run.
+        # The server said that this attempt did no work, but an earlier one may have.
         if give_up.may_have_run and wire.UNPROCESSED in answer.headers:
             changes[wire.UNPROCESSED] = None
-        # An SDK is left to retry only what we had no view on, such as a write.
+        # An SDK is told to stop, unless Hedgerow made no decision about a retry, as for a write.
         no_time = give_up.reason == "deadline" and self._has_deadline
         tried = give_up.attempts > 1 or no_time or give_up.reason in ("budget", "breaker", "line_full")
         if tried and not give_up.declined_to_wait:

@@ -1,7 +1,6 @@
 """How vendors' servers say wait, stop and retry, and how their SDKs are kept from retrying on top of us."""
 
 import contextvars
-import email.utils
 import re
 import time
 from collections.abc import Mapping
@@ -37,14 +36,6 @@ def _number(headers: Mapping[str, str], name: str) -> float | None:
     return float(value) if _NUMBER.fullmatch(value := headers.get(name, "").strip()) else None
 
 
-def _servers_time(headers: Mapping[str, str]) -> float:
-    try:
-        sent = email.utils.parsedate_tz(headers.get("date", ""))
-        return email.utils.mktime_tz(sent) if sent else time.time()
-    except (ValueError, OverflowError):
-        return time.time()
-
-
 def _seconds_until(reset: float, headers: Mapping[str, str]) -> float:
     if reset < _UNIX_TIME:
         return reset
@@ -52,11 +43,11 @@ def _seconds_until(reset: float, headers: Mapping[str, str]) -> float:
         reset /= 1000
     elif reset.is_integer():  # the quota may return at any point in that second
         reset += 1
-    return reset - _servers_time(headers)
+    return reset - (wire.read_date(headers.get("date", ""), time.time()) or time.time())
 
 
 def _until_quota_returns(status: int, headers: Mapping[str, str]) -> float | None:
-    """Every answer may tell of its quota, so only one that is used up explains a refusal."""
+    """Every answer may tell of its quota, so only one that is used up explains a 403 or 429."""
     field = headers.get("ratelimit", "")
     quotas = [dict(_QUOTA_PARAMETER.findall(item)) for item in field.split(",")]
     resets = [float(quota["t"]) for quota in quotas if quota.get("r") == "0" and "t" in quota]
@@ -113,6 +104,6 @@ def sdk_attempts(request_headers: Mapping[str, str], endpoint: Endpoint) -> tupl
 
 
 def ran_out_of_time(request_headers: Mapping[str, str], endpoint: Endpoint) -> None:
-    """An error has no headers to stop an SDK with, but its retry comes in the same thread or task."""
+    """An error has no headers to stop an SDK with. So note it for the retry, which comes in this context."""
     if _RETRY_COUNT in request_headers:
         _out_of_time.set((endpoint, now() + _LONGEST_SDK_BACKOFF))

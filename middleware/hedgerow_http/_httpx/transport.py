@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from hedgerow import CircuitOpen, DeadlineExceeded, Policy
-from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, Reply, blend
+from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, OwnError, Reply, blend
 from hedgerow.adapter._toolkit import repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange
@@ -30,16 +30,15 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 _TIMEOUTS = {"queued": "PoolTimeout", "connecting": "ConnectTimeout"}
-# httpcore lets some errors of these through as they are.
+# httpcore lets some errors of these libraries through unwrapped.
 _BELOW_HTTPCORE = ("h2", "anyio")
 
 
 def _endpoint(request: "Request") -> tuple[Endpoint, str]:
     url = request.url
     path, _, query = url.raw_path.decode("ascii").partition("?")
-    return Endpoint(
-        request.method, Origin.of(url.scheme, url.raw_host.decode("ascii"), url.port), path
-    ), query
+    origin = Origin.of(url.scheme, url.raw_host.decode("ascii"), url.port)
+    return Endpoint(request.method, origin, path), query
 
 
 def _as_it_is(awaitable: Awaitable[_Result]) -> Awaitable[_Result]:
@@ -164,13 +163,9 @@ class _Sender(HttpSender):
         ended = isinstance(error, library.LocalProtocolError) and "ConnectionState.CLOSED" in str(error)
         return "lost" if ended else "local", False
 
-    def timeout_error(self, stage: str, message: str) -> Exception:
-        theirs = getattr(self._library, _TIMEOUTS.get(stage, "ReadTimeout"))
-        error: Exception = blend(theirs, DeadlineExceeded)(message, request=self._request)
-        return error
-
-    def refusal_error(self, message: str) -> Exception:
-        error: Exception = blend(self._library.ConnectError, CircuitOpen)(message, request=self._request)
+    def own_error(self, kind: OwnError, message: str, stage: str = "unknown") -> Exception:
+        name = "ConnectError" if kind is CircuitOpen else _TIMEOUTS.get(stage, "ReadTimeout")
+        error: Exception = blend(getattr(self._library, name), kind)(message, request=self._request)
         return error
 
     def status_error(self, answer: "Response") -> Exception:
@@ -315,19 +310,11 @@ def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Set
             made.auth = client.auth if auth is library.USE_CLIENT_DEFAULT else auth
         return made
 
-    def send_blocking(
-        _: object, send: Callable[..., object], request: "Request", *args: object, **options: object
-    ) -> object:
+    def send_blocking(_: object, send: Any, request: "Request", *args: object, **options: object) -> object:
         with exchange(request, options):
             return send(request, *args, **options)
 
-    async def send_async(
-        _: object,
-        send: Callable[..., Awaitable[object]],
-        request: "Request",
-        *args: object,
-        **options: object,
-    ) -> object:
+    async def send_async(_: object, send: Any, request: "Request", *args: object, **options: object) -> Any:
         with exchange(request, options):
             return await send(request, *args, **options)
 

@@ -14,7 +14,7 @@ from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
-from hedgerow.adapter import Attempt, BlockingSender, Call, Reply, blend
+from hedgerow.adapter import Attempt, BlockingSender, Call, OwnError, Reply, blend
 from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, mark, marked, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange
@@ -182,7 +182,7 @@ class _Sender(HttpSender, BlockingSender):
     def error_kind(self, error: Exception) -> tuple[ErrorKind, bool]:
         cause = error.args[0] if error.args else None
         reason = getattr(cause, "reason", None)
-        # A refusal and a failed name lookup are subclasses of this. `original_error` is a proxy's.
+        # A refused connection and a failed lookup are subclasses of it. `original_error` is a proxy's.
         unsent = isinstance(getattr(reason, "original_error", reason), urllib3.exceptions.ConnectTimeoutError)
         if isinstance(error, urllib3.exceptions.EmptyPoolError):
             return "timeout", True
@@ -191,14 +191,10 @@ class _Sender(HttpSender, BlockingSender):
             return "timeout", unsent
         return "lost" if isinstance(error, _LOST) else "local", unsent
 
-    def timeout_error(self, stage: str, message: str) -> Exception:
-        theirs = requests.ConnectTimeout if stage in ("queued", "connecting") else requests.ReadTimeout
-        error: Exception = blend(theirs, DeadlineExceeded)(message, request=self._request)
-        return error
-
-    def refusal_error(self, message: str) -> Exception:
-        error: Exception = blend(requests.ConnectionError, CircuitOpen)(message, request=self._request)
-        return error
+    def own_error(self, kind: OwnError, message: str, stage: str = "unknown") -> Exception:
+        timeout = requests.ConnectTimeout if stage in ("queued", "connecting") else requests.ReadTimeout
+        theirs = requests.ConnectionError if kind is CircuitOpen else timeout
+        return blend(theirs, kind)(message, request=self._request)
 
     def status_error(self, answer: Response) -> Exception:
         return requests.HTTPError(f"the server answered {answer.status_code}", response=answer)

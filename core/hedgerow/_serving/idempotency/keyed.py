@@ -18,8 +18,8 @@ from hedgerow._serving.idempotency import answers
 from hedgerow._serving.idempotency.answers import Answer, Pairs, Problem
 from hedgerow._serving.idempotency.claim import Claim, Verdict
 from hedgerow._serving.idempotency.identity import Identity, fingerprint, parse_key, record_name
-from hedgerow._serving.idempotency.release import releasing
 from hedgerow._serving.idempotency.service import KeyedService, Source
+from hedgerow._serving.release import releasing
 from hedgerow._serving.request import current_request
 
 Value = TypeVar("Value")

@@ -12,6 +12,7 @@ import grpc
 
 from hedgerow.adapter import Call, run_async
 from hedgerow_grpc._client.call import CANCELLED_BY_CALLER, snapshot, time_remaining, winner
+from hedgerow_grpc._client.errors import Finished
 from hedgerow_grpc._client.replay import END, NO_MESSAGE, Marker
 from hedgerow_grpc.aio._client.senders import AsyncGrpcSender, AsyncRpc, AsyncStreamSender, status_of
 
@@ -69,15 +70,13 @@ class AsyncCallState(abc.ABC):
         await self.ended()
         call = self.call
         if self.cancelled():
-            return call.sender.status_as(None, grpc.StatusCode.CANCELLED, CANCELLED_BY_CALLER, None)
+            return call.sender.as_error(Finished(grpc.StatusCode.CANCELLED, CANCELLED_BY_CALLER))
         if isinstance(self.error, grpc.aio.AioRpcError):
             return self.error
         if self.error is not None:
-            return call.sender.status_as(None, grpc.StatusCode.INTERNAL, repr(self.error), None)
+            return call.sender.as_error(Finished(grpc.StatusCode.INTERNAL, repr(self.error)))
         rpc = winner(call)
-        return (
-            call.sender.status_as(None, grpc.StatusCode.OK, "", None) if rpc is None else await status_of(rpc)
-        )
+        return call.sender.as_error(Finished(grpc.StatusCode.OK)) if rpc is None else await status_of(rpc)
 
 
 class UnaryCallState(AsyncCallState):

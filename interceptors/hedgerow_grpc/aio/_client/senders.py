@@ -10,8 +10,9 @@ import grpc
 
 from hedgerow.adapter import AsyncSender, Attempt, Call, OwnError, Reply, blend
 from hedgerow_grpc._client.call import GrpcSender, Stamped
+from hedgerow_grpc._client.errors import Finished
 from hedgerow_grpc._client.replay import END, NO_MESSAGE, STATUS_LAG, Cursor, Replay, StreamSender
-from hedgerow_grpc._status import SUCCESS, Pairs, Status
+from hedgerow_grpc._status import SUCCESS, Pairs
 
 # One of grpcio's four kinds of call, or what an inner interceptor gives in its place.
 AsyncRpc = Any
@@ -27,22 +28,11 @@ class _Metadata(grpc.aio.Metadata, Stamped):
 class AsyncGrpcSender(GrpcSender[AsyncRpc], AsyncSender):
     stamp, plain = _Metadata, grpc.aio.Metadata.from_tuple
 
-    def status_as(
-        self,
-        kind: OwnError | None,
-        code: grpc.StatusCode,
-        details: str,
-        like: Status | None,
-        without: str = "",
-    ) -> grpc.aio.AioRpcError:
-        initial = grpc.aio.Metadata(*(like and like.initial_metadata()) or ())
-        trailers = (like and like.trailing_metadata()) or ()
-        trailing = grpc.aio.Metadata(*(pair for pair in trailers if pair[0] != without))
-        debug = like.debug_error_string() if isinstance(like, grpc.aio.AioRpcError) else ""
-        error: grpc.aio.AioRpcError = blend(grpc.aio.AioRpcError, kind)(
-            code, initial, trailing, details, debug
-        )
-        return error
+    def as_error(self, status: Finished, kind: OwnError | None = None) -> grpc.aio.AioRpcError:
+        initial = grpc.aio.Metadata(*status.initial_metadata())
+        trailing = grpc.aio.Metadata(*status.trailing_metadata())
+        debug = status.debug_error_string()
+        return blend(grpc.aio.AioRpcError, kind)(status.code(), initial, trailing, status.details(), debug)
 
 
 class UnarySender(AsyncGrpcSender):
@@ -146,12 +136,12 @@ class AsyncStreamSender(StreamSender[AsyncRpc], AsyncGrpcSender):
     def lost_status(self, rpc: AsyncRpc) -> Exception | None:
         """The status that a `CancelledError` stands for, if the caller did not ask for it."""
         if self.cancelled_by_expiry():
-            return self.status_as(None, grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded", None)
+            return self.as_error(Finished(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
         # When closing the request stream meets an ended call, grpcio cancels it.
         task = asyncio.current_task()
         if self.half_closed and rpc.cancelled() and task is not None and not task.cancelling():
-            return self.status_as(
-                None, grpc.StatusCode.INTERNAL, "The call ended, and its status was lost.", None
+            return self.as_error(
+                Finished(grpc.StatusCode.INTERNAL, "The call ended, and its status was lost.")
             )
         return None
 
