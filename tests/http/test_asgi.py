@@ -155,6 +155,13 @@ async def test_an_async_route_is_cancelled_at_the_deadline(serve, method, option
         assert await sleeper.fate() == "cancelled"
 
 
+async def test_our_504_does_not_get_a_route_cancelled(serve):
+    sleeper = Sleeper(3 * LIMIT)
+    async with serve(sleeper.handle) as client:
+        assert (await client.get("/", headers=SHORT)).status_code == 504
+        assert await sleeper.fate() == "finished"
+
+
 async def test_cancelling_waits_for_a_detached_block(serve):
     audit, rest = Sleeper(3 * LIMIT), Sleeper()
 
@@ -619,7 +626,7 @@ async def test_djangos_spans_have_a_route_whoever_answers(serve, spans):
         if hedgerow.remaining():
             await asyncio.sleep(PATIENCE)
 
-    async with serve(handler, tracer_provider=spans.provider) as client:
+    async with serve(handler, safety={"GET /": "read"}, tracer_provider=spans.provider) as client:
         for path, headers in (("/", {}), ("/?late", {}), ("/", SHORT), ("/missing", {})):
             await client.get(path, headers=headers)
     assert sorted(

@@ -335,6 +335,19 @@ async def test_a_write_that_has_run_invites_no_retry_unless_its_caller_calls_it_
     assert (safe.answer, safe.stop, safe.wait) == ("unavailable", False, 45)
 
 
+async def test_a_read_that_has_written_invites_no_retry(kind, below, witness):
+    witness.script(then=Step("unavailable", wait=45))
+    call = below()
+
+    def work():
+        hedgerow.protect(on=OSError, safety="write")(list)()
+        call()
+
+    async with serving(kind, work) as ask:
+        seen = await ask()
+    assert (seen.answer, seen.stop, seen.wait) == ("internal", True, None)
+
+
 async def test_an_error_that_the_callers_deadline_caused_is_logged_by_hedgerow_alone(
     kind, below, witness, caplog
 ):

@@ -25,7 +25,7 @@ ENDS, IS_TOLD, UNLIMITED = (5, NEVER), (NEVER, 5), (NEVER, NEVER)
 class Handler:
     """A request that is being served. It arrived at time zero."""
 
-    def __init__(self, monkeypatch, declared, headers=HARD, *, stream=False, **options):
+    def __init__(self, monkeypatch, declared, headers=HARD, /, *, stream=False, **options):
         self.now = 0.0
         monkeypatch.setattr(clock, "now", lambda: self.now)
         self.server = Server("http", **options)
@@ -287,7 +287,7 @@ def test_a_late_read_is_cancelled_while_the_shedder_refuses(start):
     ],
 )
 def test_a_frameworks_cancellation_is_put_off_for_the_grace(start, safety, doing, stream, put_off):
-    handler = start(safety, stream=stream)
+    handler = start(safety, stream=stream, safety={"POST /": "read"} if safety is None else None)
     handler.deadline.sent("unknown")
     handler.now = 6
     if doing:

@@ -120,7 +120,9 @@ class Answers:
         return [*self.own_headers(None, headers), *(hints if names.isdisjoint(HINTS | STOPS) else ())]
 
     def _may_be_repeated(self) -> bool:
-        return self._repeatable or self._hop.keyed  # a keyed handler runs once, however often it is called
+        hop = self._hop
+        # A keyed handler runs once, however often it is called. A read that has written would write again.
+        return hop.keyed or (self._repeatable and not (hop.declared_read and hop.is_write))
 
     def _hints(self, status: Status, error: BaseException | None) -> tuple[float | None, bool]:
         """The wait and the stop to pass on with a failed answer."""

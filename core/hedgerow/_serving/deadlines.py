@@ -60,7 +60,7 @@ class RequestDeadline(Hop):
         self.relays_streams = server.protocol == "http"
         self._server = server
         self._stream = stream
-        self._is_read = safety == "read" or server.cancel_writes
+        self.declared_read = safety == "read" or server.cancel_writes
         self._cancel_at_deadline = configured == "read" or server.cancel_writes or server.cancel_on_disconnect
         if not stream:
             self.add("server", server.timeout, now)
@@ -165,7 +165,7 @@ class RequestDeadline(Hop):
     def ends_when_caller_leaves(self) -> bool:
         """Only if the caller stated a timeout, or the server asks for it. A closed tab stops nothing."""
         asked = self._caller_stated or self._server.cancel_on_disconnect
-        return asked and self._is_read and not self.is_write
+        return asked and self.declared_read and not self.is_write
 
     @property
     def left_early(self) -> bool:
@@ -201,16 +201,23 @@ class RequestDeadline(Hop):
         """0 if a framework's own cancellation may reach the handler, or else when to ask again."""
         if self.detached_blocks:
             return _DETACHED_POLL
+        now = clock.now()
+        # To Django, our own 504 looks like a client that has left.
+        after_504 = self._server.protocol == "http" and self._left_at >= self._cutoff
+        put_off = self.is_write or self._cleaning_up or (after_504 and not self._cancel_is_asked(now))
         # To a stream's handler, a cancelled upload looks like a whole one until it is cancelled too.
-        if self._stream or self.phase is not Phase.RUNNING or not (self.is_write or self._cleaning_up):
+        if self._stream or self.phase is not Phase.RUNNING or not put_off:
             return 0.0
-        return min(max(self._left_at + self._server.grace - clock.now(), 0.0), _POLL)
+        return min(max(self._left_at + self._server.grace - now, 0.0), _POLL)
 
     def cancel_delay(self) -> float:
         """The same for Hedgerow's cancellation of a handler that nobody waits for. Infinite means never."""
-        now, limiter = clock.now(), self._server.limiter
         if self.is_write or self.phase is not Phase.RUNNING:
             return NEVER
-        if self._cancel_at_deadline or now >= self._own or (limiter is not None and limiter.refusing(now)):
+        if self._cancel_is_asked(now := clock.now()):
             return self.grace_delay()
-        return self._own - now if limiter is None else _POLL
+        return self._own - now if self._server.limiter is None else _POLL
+
+    def _cancel_is_asked(self, now: float) -> bool:
+        limiter = self._server.limiter
+        return self._cancel_at_deadline or now >= self._own or (limiter is not None and limiter.refusing(now))
