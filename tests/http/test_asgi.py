@@ -416,6 +416,17 @@ async def test_an_applications_own_handler_keeps_its_answer(serve, below, witnes
     assert (response.status_code, response.text) == (status, "ours")
 
 
+@starlettes
+async def test_an_error_handlers_500_does_not_wait_for_its_background_task(serve):
+    answered, waits = threading.Event(), []
+    reply = Reply("ours", 500, background=lambda: waits.append(answered.wait(PATIENCE)))
+    async with serve(lambda: 1 / 0, catching={ZeroDivisionError: reply}) as client:
+        assert (await client.get("/")).text == "ours"
+        answered.set()
+        await eventually(lambda: waits)
+    assert waits == [True]
+
+
 async def test_a_fallback_served_at_the_deadline_still_arrives(serve, below, witness):
     witness.script(then=HANG)
     dependency = below(fallback=lambda error: httpx.Response(200, text="stale"))

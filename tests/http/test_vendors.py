@@ -231,7 +231,7 @@ async def test_a_failure_inside_the_sdk_leaves_a_gateway_as_what_it_is(sdk, witn
 
 
 @pytest.mark.parametrize("adapter", ["aiohttp"])
-async def test_aiohttps_status_error_leaves_a_gateway_as_unavailable(connect, witness):
+async def test_aiohttps_status_error_leaves_a_gateway_as_unavailable(connect, witness, caplog):
     witness.script(then=DOWN)
     client = connect()
 
@@ -240,3 +240,5 @@ async def test_aiohttps_status_error_leaves_a_gateway_as_unavailable(connect, wi
 
     async with serving("asgi-inside", handler) as ask:
         assert (await ask(timeout=10)).answer == "unavailable"
+    assert "ClientResponseError" in caplog.text  # the server still gets the error
+    caplog.clear()

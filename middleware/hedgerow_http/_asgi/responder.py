@@ -188,7 +188,8 @@ class Responder:
             self._disarm()
             if self.request.observed:
                 self._djangos_route = djangos_route(calling_frames())
-            if message["status"] == 500 and sys.exception() is not None:
+            error = sys.exception()
+            if message["status"] == 500 and error is not None and self.request.answers.for_error(error):
                 self._state = State.HOLDING
         if self._state is State.HOLDING:
             self._held.append(message)
