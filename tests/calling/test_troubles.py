@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hedgerow import Breaker, Budget, Policy, RateLimit, Retry, testing
+from hedgerow import Breaker, Budget, Hedge, Policy, RateLimit, Retry, testing
 from hedgerow._base.outcome import OK, Outcome
 from tests.support.engines import World, engine_of, route_of
 
@@ -431,3 +431,11 @@ def test_unlimited_attempts_outlast_small_bursts_and_many_errors(chance):
 def test_workers_that_share_a_quota_do_not_starve_those_in_line():
     world = batch(quota(20), 335, 30, timeout=5)
     assert sum(not run.ok for run in world.runs) <= 12
+
+
+def test_a_replica_whose_attempts_always_lose_to_their_hedges_is_avoided():
+    def serve(run, attempt):
+        return 99 if attempt.replica.address == "r0" else 0.005, OK
+
+    world = steady(serve, Policy(hedge=Hedge(delay=0.05), budget=None), replicas=2, rate=5, seconds=60)
+    assert world.success == 1 and world.load < 1.06

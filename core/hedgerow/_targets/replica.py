@@ -59,14 +59,17 @@ class Replica:
         excess = max(weight * self._failures - _TOLERATED - usual_failures, 0.0)
         return self._slowness(usual_latency, weight) / (1 - excess) ** _POWER
 
-    def took(self, seconds: float, usual_latency: float, rounds: float) -> None:
-        before = self._slowness(usual_latency, self._weight(rounds)) * (usual_latency + _NOISE)
-        self.latency = before * min((seconds + _NOISE) / before, _OUTLIER) ** _LATENCY_WEIGHT
-
-    def ended(self, succeeded: bool, usual_failures: float, rounds: float) -> None:
+    def learn(
+        self, succeeded: bool | None, seconds: float | None, usual: tuple[float, float], rounds: float
+    ) -> None:
+        (usual_latency, usual_failures), weight = usual, self._weight(rounds)
+        if seconds is not None and usual_latency:
+            before = self._slowness(usual_latency, weight) * (usual_latency + _NOISE)
+            self.latency = before * min((seconds + _NOISE) / before, _OUTLIER) ** _LATENCY_WEIGHT
         # A failure confirms all that had faded, so a replica that stays sick is probed ever more rarely.
-        known = self._failures * self._weight(rounds) if succeeded else self._failures
-        self._failures = known + _FAILURE_WEIGHT * ((not succeeded) - known)
+        self._failures *= 1.0 if succeeded is False else weight
+        if succeeded is not None:
+            self._failures += _FAILURE_WEIGHT * ((not succeeded) - self._failures)
         self.failing, self._heard_in = self._failures - usual_failures >= _FAILING, rounds
 
     def _weight(self, rounds: float) -> float:

@@ -74,7 +74,7 @@ class Target:
         with self._lock:
             # Most of the time any two will do, and the rest need not be looked at.
             pair = _two_of(replicas)
-            usable = not avoided and all(_is_usable(replica, breaker, is_ready, now) for replica in pair)
+            usable = not avoided and all(_usable(replica, breaker, is_ready, now) for replica in pair)
             cheap = self._cheapest(pair) if usable else []
             if cheap and self._penalty(cheap[0]) < _SUSPECT:
                 replica = cheap[0]
@@ -90,10 +90,9 @@ class Target:
         """Either is None if the attempt says nothing of it."""
         with self._lock:
             replica.in_flight = max(replica.in_flight - 1, 0)
-            if seconds is not None and self.usual_latency:
-                replica.took(seconds, self.usual_latency, self._rounds)
+            if succeeded is not None or seconds is not None:
+                replica.learn(succeeded, seconds, (self.usual_latency, self._usual_failures), self._rounds)
             if succeeded is not None:
-                replica.ended(succeeded, self._usual_failures, self._rounds)
                 self._usual_failures += _FAILURE_WEIGHT * ((not succeeded) - self._usual_failures)
 
     def _penalty(self, replica: Replica) -> float:
@@ -112,9 +111,7 @@ def _two_of(replicas: Sequence[Replica]) -> Sequence[Replica]:
     return replicas[first], replicas[(first + 1 + int(chance.draw() * (count - 1))) % count]
 
 
-def _is_usable(
-    replica: Replica, breaker: Breaker | None, is_ready: Callable[[str], bool], now: float
-) -> bool:
+def _usable(replica: Replica, breaker: Breaker | None, is_ready: Callable[[str], bool], now: float) -> bool:
     if now < replica.held_until or (breaker and replica.circuit(breaker).state != "closed"):
         return False
     return replica.ready and is_ready(replica.address)
@@ -132,11 +129,10 @@ def _best(
         was_ready, replica.ready = replica.ready, is_ready(replica.address)
         if breaker and replica.ready and not was_ready:
             replica.circuit(breaker).probe_within(0)
-    if breaker:
-        if len(replicas) > 1 and all(replica.circuit(breaker).state != "closed" for replica in replicas):
-            for replica in replicas:
-                replica.circuit(breaker).probe_within(_ALL_OPEN_COOLDOWN)
-        replicas = [replica for replica in replicas if replica.circuit(breaker).allows(now)]
+    if breaker and len(replicas) > 1 and all(each.circuit(breaker).state != "closed" for each in replicas):
+        for replica in replicas:
+            replica.circuit(breaker).probe_within(_ALL_OPEN_COOLDOWN)
+    replicas = [each for each in replicas if breaker is None or each.circuit(breaker).allows(now)]
     order = {replica: position for position, replica in enumerate(avoided)}
     ranks = [(now < each.held_until, not each.ready, order.get(each, -1)) for each in replicas]
     best = min(ranks, default=None)
