@@ -1,6 +1,6 @@
 """How fast a line lets its calls go, learned from what the dependency admits. No I/O and no clock.
 
-- The rate is a little over that of recent admissions, and several times it while almost none is refused.
+- The rate is a little over that of recent admissions, and twice it or more while almost none is refused.
 - Refusals in a row stretch the interval, up to a second, and one admission undoes that. So a quota that has
   run out, or a server that is down, gets only probes, and full speed returns as soon as it does.
 """
@@ -11,7 +11,9 @@ from collections.abc import Hashable
 SLOWEST = 1.0
 
 # The rate as a multiple of that of admissions: while this share of calls is refused, and while none is.
-_STEADY_GAIN, _REFUSED_SHARE, _FULL_GAIN = 1.2, 0.1, 8.0
+_STEADY_GAIN, _REFUSED_SHARE, _FULL_GAIN = 1.2, 0.1, 2.0
+# While none is refused, each of the first admissions adds this much more, so that a line starts quickly.
+_HEAD_START, _FIRST_ADMISSIONS = 6.0, 15
 # More refusals in a row than this say that the quota has run out for now, and not that the rate is too high.
 _COUNTED_IN_A_ROW = 2
 # The longest interval doubles from this with each refusal in a row, unless calls were told to wait longer.
@@ -51,7 +53,8 @@ class Pace:
             return 0.0
         admissions = self._admissions + 1  # so that a line with no history starts to move
         clean = max(1 - self._refusals / admissions / _REFUSED_SHARE, 0.0)
-        rate = (_STEADY_GAIN + (_FULL_GAIN - _STEADY_GAIN) * clean**2) * admissions
+        more = (_FULL_GAIN - _STEADY_GAIN) * admissions + _HEAD_START * min(admissions, _FIRST_ADMISSIONS)
+        rate = _STEADY_GAIN * admissions + clean**2 * more
         stretch = 2.0 ** min(self._streak, _MOST_DOUBLINGS)
         return min(max(stretch / 4, 1) / rate, max(self._longest_wait, _FIRST_PROBE * stretch), SLOWEST)
 
