@@ -282,8 +282,8 @@ def test_with_no_deadline_a_call_waits_max_wait_in_all():
 
 
 def test_handlers_do_not_pile_up_behind_a_vendors_quota():
-    world = steady(quota(50), rate=100, seconds=60, timeout=30, allowance=2)
-    assert max(run.seconds for run in world.runs) < 3 and world.success >= 0.5
+    world = steady(quota(50), rate=100, seconds=60, timeout=30, in_handler=True)
+    assert max(run.seconds for run in world.runs) < 4.5 and world.success >= 0.5
 
 
 @pytest.mark.parametrize("options", [{"policy": Policy(retry=None)}, {"inherited": 1}])

@@ -20,12 +20,13 @@ def route_of(policy, safety="read", replicas=1, *, protocol="function", target="
 
 
 def engine_of(
-    route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, allowance=NEVER, loop=None
+    route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, allowance=NEVER, in_handler=False
 ):
     caller = types.SimpleNamespace(
         wake=wake,
         tenant=lambda: tenant,
-        loop=lambda: loop,
+        loop=lambda: None,
+        delays_a_request=lambda: in_handler,
         wait_allowance=lambda: allowance,
         rate_limit=lambda: route.policy.rate_limit,
     )

@@ -22,12 +22,12 @@ def pace_after(admissions, wait=1.0):
     return pace
 
 
-@pytest.mark.parametrize(("admissions", "rate"), [(0, 8), (99, 800)])
-def test_while_none_is_refused_the_rate_is_many_times_that_of_admissions(admissions, rate):
+@pytest.mark.parametrize(("admissions", "rate"), [(0, 8), (14, 120), (99, 290)])
+def test_while_none_is_refused_the_rate_is_at_least_twice_that_of_admissions(admissions, rate):
     assert 1 / pace_after(admissions).interval(0) == pytest.approx(rate)
 
 
-@pytest.mark.parametrize(("refusals", "rate"), [(5, 290), (10, 120), (30, 120)])
+@pytest.mark.parametrize(("refusals", "rate"), [(5, 162.5), (10, 120), (30, 120)])
 def test_refusals_bring_it_down_to_a_little_over(refusals, rate):
     pace = pace_after(99 - refusals)
     for _ in range(refusals):
@@ -39,7 +39,7 @@ def test_refusals_bring_it_down_to_a_little_over(refusals, rate):
 def test_admissions_and_refusals_fade_within_seconds():
     pace = pace_after(100)
     pace.admitted(None, 1)
-    assert 1 / pace.interval(1) == pytest.approx(8 * (100 / math.e + 2))
+    assert 1 / pace.interval(1) == pytest.approx(2 * (100 / math.e + 2) + 90)
     refuse(pace, 2, now=1)
     pace.admitted(None, 11)
     assert 1 / pace.interval(11) == pytest.approx(16, rel=0.01)

@@ -34,7 +34,8 @@ _NOT_AUTHORIZED = (401, 403)
 # A learned timeout cuts one call this often at most, and only an attempt that has this many times as long.
 _MOST_CUTS, _TIME_FOR_A_CUT = 2, 4
 # Each attempt in flight lends the budget this much of a retry, since its success is yet to be counted.
-_CREDIT = 0.5
+# A call waits for that only in a burst of this many, since the budget's reserve covers a smaller one.
+_CREDIT, _BURST = 0.5, 10
 
 
 class State(enum.Enum):
@@ -370,7 +371,9 @@ class Engine:
             waits.join("outage", now, wait)
         else:
             # In a burst, the quick failures come back before the successes that would pay for their retries.
-            self._owes = not ceiling and route.target.lines.in_flight > 0 and attempt.failed_quickly(route)
+            self._owes = (
+                not ceiling and route.target.lines.in_flight >= _BURST and attempt.failed_quickly(route)
+            )
             return None if self._owes else "budget"
         self.state, self._owes = State.IN_LINE, ceiling
         return None

@@ -91,6 +91,12 @@ class Limits:
             seconds = min(seconds, max(left, _SHORTEST_WAIT_IN_A_REQUEST))
         return seconds
 
+    @property
+    def delays_a_request(self) -> bool:
+        route, hop = self._route, self._scope.hop
+        may_wait_long = self.wait_allowance == NEVER or route.policy.rate_limit or route.unlimited_attempts
+        return hop is not None and hop.holds_a_request() and not may_wait_long
+
     def held_too_long(self, now: float) -> bool:
         """Whether nothing but the default limited the call, and it outlasted a soft deadline or 30 s."""
         given = self._description.library_timeout or NEVER

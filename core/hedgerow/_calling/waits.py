@@ -24,10 +24,12 @@ from hedgerow._targets.pace import SLOWEST
 _LOOK_AGAIN = 0.01
 # A call that has failed this often may be failing for a reason of its own. It slows no other.
 _SUSPECT_AFTER = 3
-# Beyond this many, refusals count as attempts even if the line chose their time.
+# Beyond this many, refusals count as attempts, whoever is at fault.
 _MOST_EXCUSED = 7
 # A turn must leave the time for this many of the target's usual answers.
 _ANSWERS = 2
+# A server's request stays in line only this much longer than the waits of its own attempts would take.
+_LEEWAY = 0.25
 
 _OUTAGE = LineKey("outage")
 
@@ -54,6 +56,9 @@ class Caller(Protocol):
     def wait_allowance(self) -> float:
         """The seconds that its waits may total."""
 
+    def delays_a_request(self) -> bool:
+        """Whether a server's request waits with it, and its user has not said that it may wait long."""
+
     def rate_limit(self) -> RateLimit | None:
         """Its policy's as it is now, since a watched file may change while the call waits."""
 
@@ -62,7 +67,7 @@ class Waits:
     declined = False  # the call gave up on a wait that the deadline had room for
     cause: Cause | None = None  # of its latest line
     held_until = -NEVER  # by a hint that speaks for every replica
-    excused = 0  # refusals that were the pace's mistake, and do not count as attempts
+    excused = 0  # refusals that do not count as attempts
     _backoffs = _failures = 0
     _place: tuple[Line, Ticket] | None = None
     _send_anyway_at: float | None = None  # None if it may go only in its turn
@@ -139,7 +144,10 @@ class Waits:
             slows &= now + (hint or 0.0) < self.limit()
             line.refused(turn, SLOWEST if hint is None else hint, attempt.server_time(now), now, slows=slows)
             serving = self._lines.is_serving(now)
-            self.excused += bool(turn and turn.delayed and serving and self.excused < _MOST_EXCUSED)
+            # It is no fault of the call's if the line chose its time, or the others are refused as well.
+            shared = turn and (turn.delayed or (line.tickets and line.pace.refusals_in_a_row > 1))
+            if shared and serving and not self._caller.delays_a_request():
+                self.excused = min(self.excused + 1, _MOST_EXCUSED)
             # One refused probe speaks for all the calls behind it.
             if turn and (stalled_until := line.pace.banned_until(now) if serving else NEVER) > now + SLOWEST:
                 line.dismiss(stalled_until, now)
@@ -173,6 +181,8 @@ class Waits:
             if retries is None and not key.spacing:
                 # The pace is only a guess, so the dependency gets to decide, while there is time to answer.
                 self._send_anyway_at = now + (deadline - now) / 2
+            elif retries is not None and self._caller.delays_a_request():
+                limit = min(limit, now + stays + _LEEWAY)
         if (line := self._lines.line(key, now)) is None or len(line.tickets) >= LONGEST_LINE:
             return
         if (left := deadline - now - wait) < NEVER:
