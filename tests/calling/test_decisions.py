@@ -366,8 +366,8 @@ def test_calls_wait_for_a_first_connection_and_then_all_go():
     assert sum(run.wakes for run in runs) < 6 * 500
 
 
-@pytest.mark.parametrize(("calls", "most"), [(1, 3), (2, 10)])
-def test_refusals_that_calls_share_are_excused_up_to_seven_times(calls, most):
+@pytest.mark.parametrize(("calls", "most"), [(1, 3), (2, 8)])
+def test_refusals_that_calls_share_are_excused_up_to_five_times(calls, most):
     world, route = (
         World(lambda run, attempt: (0.01, OK if run is served else status(429, 1))),
         route_of(Policy()),

@@ -110,12 +110,12 @@ def test_only_the_head_keeps_time_and_the_next_is_woken_when_it_leaves():
     line = line_of()
     first, second, third, fourth = tickets = [join(line) for _ in range(4)]
     assert [line.poll(each, 0) for each in tickets] == [None, 0.1, math.inf, math.inf]
-    assert not first.turn.delayed and not any(woken(*tickets))
+    assert first.turn and not any(woken(*tickets))
     line.leave(second, 0.05)
     assert woken(third, fourth) == [True, False] and line.poll(third, 0.05) == 0.1
     assert line.poll(second, 0.1) is None and second.turn is None
-    assert line.poll(third, 0.1) is None and third.turn.delayed
-    assert line.poll(fourth, 0.2) is None and not fourth.turn.delayed
+    assert line.poll(third, 0.1) is None and third.turn
+    assert line.poll(fourth, 0.2) is None and fourth.turn
 
 
 def test_a_call_that_sits_out_its_own_wait_holds_up_nobody():

@@ -23,9 +23,9 @@ from hedgerow._targets.pace import SLOWEST
 # The calls that wait for a connection take turns to look for one, this far apart.
 _LOOK_AGAIN = 0.01
 # A call that has failed this often may be failing for a reason of its own. It slows no other.
-_SUSPECT_AFTER = 3
-# Beyond this many, refusals count as attempts, whoever is at fault.
-_MOST_EXCUSED = 7
+_SUSPECT_AFTER = 2
+# While others wait in line too, a refusal is likely to be bad luck. So this many do not count as attempts.
+_MOST_EXCUSED = 5
 # A turn must leave the time for this many of the target's usual answers.
 _ANSWERS = 2
 # A server's request stays in line only this much longer than the waits of its own attempts would take.
@@ -144,9 +144,7 @@ class Waits:
             slows &= now + (hint or 0.0) < self.limit()
             line.refused(turn, SLOWEST if hint is None else hint, attempt.server_time(now), now, slows=slows)
             serving = self._lines.is_serving(now)
-            # It is no fault of the call's if the line chose its time, or the others are refused as well.
-            shared = turn and (turn.delayed or (line.tickets and line.pace.refusals_in_a_row > 1))
-            if shared and serving and not self._caller.delays_a_request():
+            if turn and line.tickets and serving and not self._caller.delays_a_request():
                 self.excused = min(self.excused + 1, _MOST_EXCUSED)
             # One refused probe speaks for all the calls behind it.
             if turn and (stalled_until := line.pace.banned_until(now) if serving else NEVER) > now + SLOWEST:

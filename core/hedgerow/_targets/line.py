@@ -43,7 +43,6 @@ class Turn:
     """Leave to send one attempt. Its line may keep it, so it holds nothing of the request."""
 
     cause: Cause
-    delayed: bool = False  # among other calls, past the end of the call's own wait
     waits_for_a_pool: Callable[[], bool] = bool  # its holder sets this, and until then it gives False
 
 
@@ -129,7 +128,7 @@ class Line:
                 ticket.wake()
 
     def _give_turn(self, ticket: Ticket, due: float, now: float) -> None:
-        ticket.turn = turn = Turn(self.key.cause, due > ticket.not_before and len(self.tickets) > 1)
+        ticket.turn = turn = Turn(self.key.cause)
         self._latest, self._latest_at = turn, due
         self._remove(ticket)
         if self.key.cause == "rate_limit":

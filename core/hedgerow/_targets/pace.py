@@ -35,16 +35,14 @@ class Pace:
         self.admitted_at = self.wait_ends = self._counted_at = -math.inf
         self._admissions = self._refusals = 0.0  # they fade by a factor of e each second, so they are rates
         self._streak = 0  # refusals of paced calls since the last admission
-        self.refusals_in_a_row = 0  # of any call
+        self._all_refusals = 0  # of any call
         self._longest_wait = 0.0
         self._refusal_time = _LEAST_REFUSAL_TIME
         self._unanswered: dict[Hashable, float] = {}  # when each turn was given, oldest first
 
     def banned_until(self, now: float) -> float:
         return (
-            self.wait_ends
-            if self.refusals_in_a_row >= _BAN and now - self.admitted_at > SLOWEST
-            else -math.inf
+            self.wait_ends if self._all_refusals >= _BAN and now - self.admitted_at > SLOWEST else -math.inf
         )
 
     def interval(self, now: float) -> float:
@@ -81,7 +79,7 @@ class Pace:
         if turn is None or self._unanswered.pop(turn, None) is not None:
             self._fade(now)
             self._admissions += 1
-            self._streak, self.refusals_in_a_row, self.admitted_at = 0, 0, self._counted_at
+            self._streak, self._all_refusals, self.admitted_at = 0, 0, self._counted_at
 
     def refused(self, turn: Hashable, wait: float, seconds: float, now: float, *, slows: bool) -> None:
         """A call was refused after so many `seconds`, and is to `wait`. It `slows` a pace that let it go."""
@@ -90,7 +88,7 @@ class Pace:
         self._fade(now)
         self._longest_wait = max(self._longest_wait, _OVER_THE_WAIT * wait)
         self._refusal_time, self.wait_ends = _LEAST_REFUSAL_TIME + 2 * seconds, now + wait
-        self.refusals_in_a_row += 1
+        self._all_refusals += 1
         if slows:
             self._refusals += self._streak < _COUNTED_IN_A_ROW
             self._streak += 1
