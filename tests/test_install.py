@@ -18,10 +18,10 @@ def run(*command, cwd):
     return ran.stdout
 
 
-def installed(requirement, folder):
+def installed(requirements, folder):
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
     python = folder / "venv" / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=folder)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", *requirements, cwd=folder)
     return python
 
 
@@ -46,17 +46,42 @@ def git_url(tmp_path):
     return f"git+{source.as_uri()}"
 
 
+# Serves the example one request, beside a catalog that fails twice.
+README_DRIVER = """
+import asyncio, http.server, threading
+import hedgerow_grpc
+
+arrivals = []
+
+class Catalog(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        arrivals.append(int(self.headers["x-request-timeout-ms"]))
+        self.send_response(503 if len(arrivals) < 3 else 200)
+        self.end_headers()
+        self.wfile.write(b'"in stock"')
+
+server = http.server.HTTPServer(("127.0.0.1", 0), Catalog)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+catalog.base_url = f"http://127.0.0.1:{server.server_port}"
+hedgerow_http.intercept_client(
+    shopper := httpx.AsyncClient(transport=httpx.ASGITransport(app)), hedgerow.Policy(retry=None)
+)
+print(asyncio.run(shopper.get("http://shop.test/products/spade")).json(), len(arrivals), max(arrivals) < 5000)
+"""
+
+
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
 def test_the_readmes_first_example_runs(source, request, tmp_path):
     found = request.getfixturevalue(source)
-    python = installed(f"hedgerow[grpc] @ {found.as_uri() if source == 'wheel' else found}", tmp_path)
+    url = found.as_uri() if source == "wheel" else found
+    python = installed([f"hedgerow[grpc,httpx] @ {url}", "fastapi"], tmp_path)
     blocks = FENCE.findall((ROOT / "README.md").read_text())
     example = next(code for _, language, code in blocks if language == "python")
-    assert run(python, "-c", example, cwd=tmp_path) == "b'hello' after 3 attempts\n"
+    assert run(python, "-c", example + README_DRIVER, cwd=tmp_path) == "in stock 3 True\n"
 
 
 def test_the_core_needs_no_grpc_or_http_library(wheel, tmp_path):
-    python = installed(wheel, tmp_path)
+    python = installed([wheel], tmp_path)
     run(python, "-c", "import hedgerow, hedgerow.testing, hedgerow_http; hedgerow.Policy()", cwd=tmp_path)
     assert "check" in run(python.with_name("hedgerow"), "--help", cwd=tmp_path)
     assert len(list((tmp_path / "venv").glob("lib/*/site-packages/hedgerow*/py.typed"))) == 4
