@@ -103,7 +103,7 @@ class _FunctionSender(Sender):
         return Reply(OK, value)
 
     def pass_up(self, call: Call["_FunctionSender"]) -> None:
-        """How the calls inside ended says more to the handler than how the function did."""
+        """Tell the handler how the calls inside the function ended, since those have the server's hints."""
         last, outer = call.engine.last, self._scope.hop
         inner = self._hops.get(last.number) if last else None
         if outer is not None and inner is not None:

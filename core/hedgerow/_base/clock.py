@@ -11,7 +11,7 @@ LONGEST = 9_999_999.0
 
 
 def kept_back(seconds: float) -> float:
-    """The part of its time that a layer keeps, so that its error still arrives in time."""
+    """How long before its deadline a layer gives up, so that its error still arrives in time."""
     return min(0.1 * seconds, 0.02)
 
 

@@ -85,7 +85,7 @@ async def _send(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failur
 
 async def _compete(call: Call[AsyncSender], attempt: LiveAttempt) -> Reply | Failure:
     result = await _send(call, attempt)
-    if attempt.abandoned and isinstance(result, Reply):  # it lost, yet went on
+    if attempt.abandoned and isinstance(result, Reply):  # a loser that finished in spite of its cancellation
         await call.sender.discard(result.value)
     return result
 

@@ -123,7 +123,7 @@ def _without_effect(match: Match, route: Route) -> Iterator[str]:
 
 def _judge(match: Match, given: Limit | None, outer: Limit | None) -> Verdict:
     policy = match.policy
-    # What a method declares is not in the file, and a read is repeated the most.
+    # The file does not say what a method declares. Assume a read, which is repeated the most.
     route = Route(Operation(match.pattern, "hedgerow check", declared="read"), match, "hedgerow check")
     attempts, in_turn, waits = _schedule(route)
     waits = round(waits, 9)
@@ -136,7 +136,7 @@ def _judge(match: Match, given: Limit | None, outer: Limit | None) -> Verdict:
         problems.append(f"{own} is not shorter than {outer}")
     if route.unlimited_attempts:
         assert route.retry is not None
-        # It fits by definition: it stops when its time does.
+        # Unlimited attempts stop at the time limit, so they always fit it.
         default = Limit(DEFAULT_TIMEOUT, "the default timeout") if route.has_default_timeout else None
         last_attempt = route.attempt_timeout if route.attempt_timeout < NEVER else 0.0
         waiting = LONGEST_WAIT if route.retry.max_wait is None else route.retry.max_wait

@@ -20,7 +20,7 @@ _GRPC_CODES = {
     "line_full": "UNAVAILABLE",
     "no_replica": "UNAVAILABLE",
 }
-# The engine finds these when a hedge falls due. It knows of any other obstacle before one would.
+# These reasons are found only when a hedge is due. The others are set even if none would have been.
 _FOUND_WHEN_DUE = ("rate_limit", "wait_hint", "budget", "breaker")
 
 

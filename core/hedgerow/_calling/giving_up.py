@@ -53,7 +53,7 @@ def announce(
     if not blames_the_caller(call.route, outcome):
         log.gave_up(subject, reason, give_up.attempts, failure)
     if outcome is not None and outcome.result in ("local", "relayed"):
-        return  # not this call's to explain, and an inner call's mark must stay
+        return  # the dependency did not cause this error, and an inner call's mark must stay
     mark(error or value, give_up)
     if error is not None:
         limit = call.limits.describe() if "hedgerow.deadline.source" in failure else ""

@@ -28,7 +28,7 @@ class CallRecord:
     engine: Engine
     hop: Hop | None
     key: str | None = None  # the idempotency key that Hedgerow gave it
-    # Holds the span that speaks for the call: its own, or with `call_spans=False` its last attempt's.
+    # Holds the span that gets the call's attributes: its own, or with `call_spans=False` its last attempt's.
     context: Context | None = None
     ended = False
     _paused = 0.0

@@ -104,7 +104,7 @@ class CallTelemetry:
         fell_back: bool,
     ) -> None:
         span = self._span
-        if self._tracer is not None and call.context is None:  # no attempt was made that could speak for it
+        if self._tracer is not None and call.context is None:  # there is no attempt's span to use
             began = time.time_ns() - int((clock.now() - self._started) * 1e9)
             span = self._tracer.start_span("call " + call.route.name, self._parent, start_time=began)
             call.context = trace.set_span_in_context(span, self._parent)

@@ -43,12 +43,12 @@ class BudgetAccount:
         self._counted_at, self._count_by = now, now + self._settings.window / 100
 
     def failed(self) -> None:
-        """A failure only fails to earn."""
+        """A failure costs nothing here. Only gRFC A6's throttle charges for one."""
 
     def withdraw(self, now: float, *, optional: bool = False, credit: float = 0.0) -> bool:
         with self._lock:
             allowance = self._allowance(now)
-            # What only saves time, such as a hedge, leaves half for the retries that save calls.
+            # An optional repeat, such as a hedge, may use only half, so that retries have the rest.
             if self._window.bad + 1 > (allowance / 2 if optional else allowance):
                 return False
             self._window.add(now, bad=1)

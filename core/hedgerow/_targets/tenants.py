@@ -24,5 +24,5 @@ def tenant_of(headers: Mapping[str, Any], settings: RateLimit | None) -> Hashabl
         tenant = repr(headers.get(by, headers.get(by.lower()))) if isinstance(by, str) else by(headers)
     if isinstance(tenant, str):
         return hashlib.blake2b(tenant.encode(errors="replace"), key=_SALT, digest_size=16).digest()
-    hash(tenant)  # an error is the caller's, and belongs at the start of the call
+    hash(tenant)  # so that an unhashable tenant raises when the call starts, and not in the line
     return tenant

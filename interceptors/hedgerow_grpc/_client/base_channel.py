@@ -54,7 +54,7 @@ class BaseChannel(Ours, Generic[Channel]):
                     callables[subchannel] = made
             return made
 
-        operation = self._client.operation(method, shape.startswith("stream"), shape.endswith("stream"))
+        operation = self._client.operation(method, shape)
         if pool.fixed and not (pool.has_inner_layers or holds_interceptors(self)):
             operation = operation._replace(inner_layers=False)
         endpoint = Endpoint(

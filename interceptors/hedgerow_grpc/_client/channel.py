@@ -63,8 +63,16 @@ class _MultiCallable(Generic[Kind]):
 class _UnaryUnary(_MultiCallable[UnarySender], grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
     _sender = UnarySender
 
-    def __call__(self, request: object, *args: Any, **kwargs: Any) -> object:
-        return run(self._call(request, *args, **kwargs))
+    def __call__(
+        self,
+        request: object,
+        timeout: float | None = None,
+        metadata: Pairs | None = None,
+        credentials: grpc.CallCredentials | None = None,
+        wait_for_ready: bool | None = None,
+        compression: grpc.Compression | None = None,
+    ) -> object:
+        return run(self._call(request, timeout, metadata, credentials, wait_for_ready, compression))
 
     def with_call(self, request: object, *args: Any, **kwargs: Any) -> tuple[object, grpc.Call]:
         call = self._call(request, *args, **kwargs)

@@ -92,39 +92,34 @@ class ClientInterceptor(
         self._hedgerow_describe = self._client.describe
 
     def _start(
-        self,
-        continuation: Continuation,
-        details: grpc.ClientCallDetails,
-        request: object,
-        request_streaming: bool,
-        response_streaming: bool,
+        self, continuation: Continuation, details: grpc.ClientCallDetails, request: object, shape: str
     ) -> BlockingRpc:
         register_behind(continuation, details.method)
         start = _Continuation(continuation, details.method)
-        operation = self._client.operation(details.method, request_streaming, response_streaming)
+        operation = self._client.operation(details.method, shape)
         options: Any = tuple(getattr(details, name, None) for name in _Fields._fields[3:])
-        sender = BlockingStreamSender if request_streaming or response_streaming else UnarySender
+        sender = UnarySender if shape == "unary_unary" else BlockingStreamSender
         endpoint = Endpoint(self._client, operation, lambda attempt: start)
         # A request that is only rewindable is retried, and never hedged.
         call = sender.call(endpoint, request, details.timeout, details.metadata, options, "rewindable")
-        return (ResponseStream if response_streaming else Rpc)(call, set())
+        return (ResponseStream if operation.response_streaming else Rpc)(call, set())
 
     def intercept_unary_unary(
         self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
     ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, snapshot(request), False, False)
+        return self._start(continuation, client_call_details, snapshot(request), "unary_unary")
 
     def intercept_unary_stream(
         self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
     ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request, False, True)
+        return self._start(continuation, client_call_details, request, "unary_stream")
 
     def intercept_stream_unary(
         self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
     ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request, True, False)
+        return self._start(continuation, client_call_details, request, "stream_unary")
 
     def intercept_stream_stream(
         self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
     ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request, True, True)
+        return self._start(continuation, client_call_details, request, "stream_stream")

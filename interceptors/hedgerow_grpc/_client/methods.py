@@ -35,13 +35,8 @@ def span_attributes(name: str, replica: str | None) -> dict[str, str | int]:
     return attributes
 
 
-def _operation(
-    target: str,
-    replicas: Replicas | None,
-    path: str | bytes,
-    request_streaming: bool,
-    response_streaming: bool,
-) -> Operation:
+def _operation(target: str, replicas: Replicas | None, path: str | bytes, shape: str) -> Operation:
+    """`shape` is in grpcio's words, such as "unary_stream"."""
     name = (path.decode() if isinstance(path, bytes) else path).removeprefix("/")
     service, _, method = name.partition("/")
     levels = declared_levels(service)
@@ -51,8 +46,8 @@ def _operation(
         "grpc",
         declared=levels.get(method),
         replicas=replicas,
-        request_streaming=request_streaming,
-        response_streaming=response_streaming,
+        request_streaming=shape.startswith("stream"),
+        response_streaming=shape.endswith("stream"),
         known_write=bool(levels),
     )
 
@@ -73,11 +68,11 @@ class GrpcClient:
         if not (isinstance(method, str) and _METHOD_NAME.fullmatch(method)):
             raise ConfigError(f"a gRPC call is named as 'package.Service/Method', not {method!r}")
         service, _, name = method.removeprefix("/").partition("/")
-        shape = descriptor_pb2.MethodDescriptorProto()
+        proto = descriptor_pb2.MethodDescriptorProto()
         if (descriptor := methods_of(service).get(name)) is not None:
-            descriptor.CopyToProto(shape)
-        operation = self.operation(method, shape.client_streaming, shape.server_streaming)
-        return self.client, Description(operation)
+            descriptor.CopyToProto(proto)
+        sides = ("stream" if each else "unary" for each in (proto.client_streaming, proto.server_streaming))
+        return self.client, Description(self.operation(method, "_".join(sides)))
 
 
 @dataclasses.dataclass(slots=True)

@@ -14,7 +14,7 @@ from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
 from hedgerow_grpc._client.replay import END, NO_MESSAGE, Marker
 from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingRpc, BlockingStreamSender
 
-# "settling" and "settled" are by the server or engine, "cancelled" by the caller, "closed" by the channel.
+# How a call ends: the server or engine settles it, the caller cancels it, or its channel is closed.
 Phase = Literal["running", "settling", "settled", "cancelled", "closed"]
 
 
@@ -50,7 +50,7 @@ class BlockingCallState:
             raise self.error
 
     def _finished(self) -> None:
-        # A fallback is the user's code, which must not hold up the thread that ends all other calls.
+        # A fallback may block, and this thread may be grpcio's or the timers', which all calls share.
         if self._background.falls_back:
             in_thread(self._deliver)
         else:
@@ -157,7 +157,7 @@ class BlockingCallState:
             self.ended.set()
         self.settled.set()
         self.answered.set()
-        if callbacks:  # the user's code, and this thread may be one that all calls need
+        if callbacks:  # they may block, and this thread may be one that all calls share
             in_thread(lambda: self._call_back(callbacks))
 
     def _end_attempt(self, error: Exception | None, *, cancelled: bool) -> Exception | None:

@@ -18,7 +18,7 @@ _LEAST_SIZE = 32
 
 
 class Marker(enum.Enum):
-    """In a message's place."""
+    """What a stream gives when it has no message to give."""
 
     NO_MESSAGE = enum.auto()  # none is at hand, though one may follow
     END = enum.auto()
@@ -26,7 +26,7 @@ class Marker(enum.Enum):
 
 NO_MESSAGE, END = Marker.NO_MESSAGE, Marker.END
 
-# Empty headers look the same as a failure, whose status follows within this time.
+# A call that has failed also gives empty headers. Its status then follows within this many seconds.
 STATUS_LAG = 0.1
 
 

@@ -32,7 +32,7 @@ class BlockingGrpcSender(GrpcSender[BlockingRpc], CallbackSender):
     stamp, plain = _Metadata, tuple
     # What grpcio raised while the caller was making the call, and so would have raised to the caller.
     start_error: Exception | None = None
-    _caller: int | None = None  # its thread, until an attempt moves to another
+    _caller: int | None = None  # the caller's thread, until an attempt runs on another
 
     def prepare(self, call: Call[Self]) -> None:
         self._caller = threading.get_ident()

@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 
 class HttpClient:
-    """`base_url` goes before a bare path. `has_limits`: the library has default timeouts of its own."""
+    """`has_limits` says that the library has default timeouts of its own, so Hedgerow's is not needed."""
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ current_exchange: contextvars.ContextVar["Exchange | None"] = contextvars.Contex
 
 
 class Exchange:
-    """`request` is equal to whatever identifies the caller's own. None stands for the first that is sent."""
+    """`request` identifies the caller's own request. If it is None, the first one to be sent is that."""
 
     sends = 0
     redirected = False

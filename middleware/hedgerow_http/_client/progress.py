@@ -12,7 +12,7 @@ GIVE_WAY_SECONDS = 0.05
 
 # A wait for a connection that is shorter than this is not worth new headers.
 _NOTICEABLE = 0.005
-# Libraries take zero to mean no limit, or no blocking.
+# Never zero, which libraries take to mean no limit, or no blocking.
 _SHORTEST = 0.0001
 
 
@@ -92,7 +92,7 @@ class AttemptProgress:
         timed_out, self.failed = self.attempt.time_left() <= 0, True
         if not self.reused or self.stage != "sent" or self.attempt.abandoned:
             return False
-        # One timeout is more likely a slow server, which new connections would only burden.
+        # A first timeout more likely means a slow server, which new connections would slow further.
         return self.attempt.number > 1 if timed_out else isinstance(error, Exception)
 
 

@@ -50,7 +50,7 @@ def is_signed(headers: Mapping[str, Any]) -> bool:
 
 
 class HttpSender(Sender):
-    """`identity` tells the caller's own request from others. `headers` ignore case."""
+    """`identity` is what `Exchange.is_own` compares. Lookups in `headers` must ignore case."""
 
     def __init__(
         self, client: HttpClient, identity: object, endpoint: Endpoint, query: str, headers: Mapping[str, str]
@@ -93,7 +93,7 @@ class HttpSender(Sender):
     def new_call(
         self, body: BodyKind, read_limit: float | None, *, total: float | None = None, unlimited: bool = False
     ) -> Call[Self]:
-        """`read_limit` and `total` are the library's. `unlimited`: it has none, and nobody asked for that."""
+        """`read_limit` and `total` are the library's timeouts. `unlimited` asks for Hedgerow's default."""
         exchange = self.exchange
         previous_attempts, timeout = vendors.sdk_attempts(self._headers, self.endpoint)
         description = Description(

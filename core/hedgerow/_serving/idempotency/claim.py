@@ -155,6 +155,6 @@ class Claim:
             return answers.decode(record.answer)
         if record.lease_left <= 0:
             return answers.UNKNOWN
-        # Each wait triples the age at which the caller looks again, so that a few attempts go far.
+        # Waiting for twice the request's age lets a few retries outlast a slow handler.
         wait = max(2 * record.age, min(_SHORTEST_HINT, self._time_left / 2))
         return answers.RUNNING._replace(wait=min(wait, _LONGEST_HINT))

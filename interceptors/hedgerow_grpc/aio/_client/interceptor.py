@@ -26,23 +26,18 @@ class _Interceptor(Ours):
         self._live: set[AsyncCallState] = set()  # the event loop holds their tasks only weakly
 
     def _start(
-        self,
-        continuation: Continuation,
-        details: ClientCallDetails,
-        request: object,
-        request_streaming: bool,
-        response_streaming: bool,
+        self, continuation: Continuation, details: ClientCallDetails, request: object, shape: str
     ) -> AsyncRpc:
         """Returns at once: a caller's `write` waits for the interceptor."""
 
         def send(request: object, compression: None, **attempt: Any) -> AsyncRpc:
             return continuation(ClientCallDetails(details.method, **attempt), request)
 
-        operation = self._client.operation(details.method, request_streaming, response_streaming)
+        operation = self._client.operation(details.method, shape)
         endpoint = Endpoint(self._client, operation, lambda attempt: send)
         options = details.credentials, details.wait_for_ready, None
         call = start(endpoint, self._live, request, details.timeout, details.metadata, options)
-        if request_streaming:
+        if operation.request_streaming:
             call.queue = WriteQueue.behind(request, snapshot)
         return call
 
@@ -51,28 +46,28 @@ class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):
     async def intercept_unary_unary(
         self, continuation: Continuation, client_call_details: ClientCallDetails, request: object
     ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request, False, False)
+        return self._start(continuation, client_call_details, request, "unary_unary")
 
 
 class _UnaryStream(_Interceptor, grpc.aio.UnaryStreamClientInterceptor):
     async def intercept_unary_stream(
         self, continuation: Continuation, client_call_details: ClientCallDetails, request: object
     ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request, False, True)
+        return self._start(continuation, client_call_details, request, "unary_stream")
 
 
 class _StreamUnary(_Interceptor, grpc.aio.StreamUnaryClientInterceptor):
     async def intercept_stream_unary(
         self, continuation: Continuation, client_call_details: ClientCallDetails, request_iterator: object
     ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request_iterator, True, False)
+        return self._start(continuation, client_call_details, request_iterator, "stream_unary")
 
 
 class _StreamStream(_Interceptor, grpc.aio.StreamStreamClientInterceptor):
     async def intercept_stream_stream(
         self, continuation: Continuation, client_call_details: ClientCallDetails, request_iterator: object
     ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request_iterator, True, True)
+        return self._start(continuation, client_call_details, request_iterator, "stream_stream")
 
 
 def client_interceptors(

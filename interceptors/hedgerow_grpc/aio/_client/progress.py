@@ -114,7 +114,7 @@ class UnaryCallState(AsyncCallState):
         self._runner.add_done_callback(lambda task: self._close("cancelled"))  # it may never start
 
     async def response(self) -> object:
-        # A scope or a span may have been left since the call was made.
+        # It can run here only if the context is unchanged: a `deadline()` or a span may have ended since.
         if self._start is None or self._context != contextvars.copy_context():
             return await super().response()
         self._start.cancel()
@@ -123,7 +123,7 @@ class UnaryCallState(AsyncCallState):
             await self._run()
         finally:
             if self.cancelling and self._runner is not None:
-                self._runner.uncancel()  # it was meant for the call, and not for the caller
+                self._runner.uncancel()  # it was the call that was cancelled, not the caller's task
             self._runner = None
         if self.error is not None:
             raise self.error
