@@ -112,7 +112,10 @@ async def http_client(port, case):
             if writer is not None:
                 writer.close()
             return "late"
-        idle.append((reader, writer))
+        if b"connection: close" in head:
+            writer.close()
+        else:
+            idle.append((reader, writer))
         return {b"200": "ok", b"503": "shed", b"504": "late"}[head.split()[1]]
 
     yield ask

@@ -1,7 +1,7 @@
 """How `Shedding()` does on generated workloads, through the real middleware in virtual time.
 
 tests/serving/shedding/workloads.py draws each workload from its kind and seed, so the figures do not depend
-on the machine. The shedder was tuned on seeds below 10,000; keep tuning away from those that are run here.
+on the machine. The shedder was tuned on seeds below 2,000,000; keep tuning away from those run here.
 The bare server is a model of the same pool, whose reads also end at their deadline. `--model` puts the
 shedder in that model too, which is about ten times as quick.
 """
@@ -14,7 +14,7 @@ from benchmarks.support import print_table
 from tests.serving.shedding.simulated import serve_through_middleware, serve_with_workers
 from tests.serving.shedding.workloads import HARMLESS, generate, mixed_deadlines, one_deadline
 
-HELD_OUT = 1_000_000
+HELD_OUT = 2_000_000
 LEAST_GOODPUT = {one_deadline: 0.8, mixed_deadlines: 0.5}
 LATEST_REFUSAL = 2.5
 
