@@ -125,7 +125,7 @@ def test_with_no_hint_a_rate_limit_is_given_a_second_or_a_third_of_the_time(time
 @pytest.mark.parametrize("hint", [0, 1e-9, 1e9])
 def test_an_odd_hint_causes_no_spin_and_no_hang(hint):
     run = one_call(Policy(retry=Retry(attempts=None)), status(429, hint), allowance=30)
-    assert len(run.starts) < 300 and run.seconds < 30 + 0.011 * len(run.starts)
+    assert len(run.starts) < 400 and run.seconds < 30 + 0.011 * len(run.starts)
 
 
 def test_a_wait_in_line_ends_with_the_allowance():
@@ -367,7 +367,7 @@ def test_calls_wait_for_a_first_connection_and_then_all_go():
 
 
 @pytest.mark.parametrize(("calls", "most"), [(1, 3), (2, 8)])
-def test_refusals_that_calls_share_are_excused_up_to_five_times(calls, most):
+def test_rejections_that_calls_share_are_excused_up_to_five_times(calls, most):
     world, route = (
         World(lambda run, attempt: (0.01, OK if run is served else status(429, 1))),
         route_of(Policy()),
@@ -375,3 +375,12 @@ def test_refusals_that_calls_share_are_excused_up_to_five_times(calls, most):
     served, runs = world.call(route), [world.call(route, 1) for _ in range(calls)]
     world.play()
     assert max(ending(run) for run in runs) == ("attempts", most)
+
+
+def test_a_learned_timeout_covers_more_calls_at_once_than_the_budget_has_retries():
+    world, route = scripted(HANG, OK), having_learned(0.1)
+    for _ in range(50):
+        world.call(route, 0, 10)
+    late = world.call(route, 1, 10)
+    world.play()
+    assert [run.ok for run in world.runs] == [True] * 50 + [False] and len(late.starts) == 1

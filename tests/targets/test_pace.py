@@ -9,46 +9,46 @@ from hedgerow._targets.line import Line, LineKey, Lines, Ticket
 from hedgerow._targets.pace import Pace
 
 
-def refuse(pace, times=1, wait=1.0, now=0, *, slows=True):
+def reject(pace, times=1, wait=1.0, now=0, *, slows=True):
     for _ in range(times):
-        pace.refused(None, wait, 0.04, now, slows=slows)
+        pace.rejected(None, wait, 0.04, now, slows=slows)
 
 
 def pace_after(admissions, wait=1.0):
     pace = Pace()
-    refuse(pace, wait=wait, slows=False)
+    reject(pace, wait=wait, slows=False)
     for _ in range(admissions):
         pace.admitted(None, 0)
     return pace
 
 
 @pytest.mark.parametrize(("admissions", "rate"), [(0, 8), (14, 120), (99, 290)])
-def test_while_none_is_refused_the_rate_is_at_least_twice_that_of_admissions(admissions, rate):
+def test_while_none_is_rejected_the_rate_is_at_least_twice_that_of_admissions(admissions, rate):
     assert 1 / pace_after(admissions).interval(0) == pytest.approx(rate)
 
 
-@pytest.mark.parametrize(("refusals", "rate"), [(5, 162.5), (10, 120), (30, 120)])
-def test_refusals_bring_it_down_to_a_little_over(refusals, rate):
-    pace = pace_after(99 - refusals)
-    for _ in range(refusals):
-        refuse(pace)
+@pytest.mark.parametrize(("rejections", "rate"), [(5, 162.5), (10, 120), (30, 120)])
+def test_rejections_bring_it_down_to_a_little_over(rejections, rate):
+    pace = pace_after(99 - rejections)
+    for _ in range(rejections):
+        reject(pace)
         pace.admitted(None, 0)
     assert 1 / pace.interval(0) == pytest.approx(rate)
 
 
-def test_admissions_and_refusals_fade_within_seconds():
+def test_admissions_and_rejections_fade_within_seconds():
     pace = pace_after(100)
     pace.admitted(None, 1)
     assert 1 / pace.interval(1) == pytest.approx(2 * (100 / math.e + 2) + 90)
-    refuse(pace, 2, now=1)
+    reject(pace, 2, now=1)
     pace.admitted(None, 11)
     assert 1 / pace.interval(11) == pytest.approx(16, rel=0.01)
 
 
-def test_refusals_in_a_row_double_the_interval_and_one_admission_undoes_that():
+def test_rejections_in_a_row_double_the_interval_and_one_admission_undoes_that():
     pace, intervals = pace_after(99), []
     for _ in range(2000):
-        refuse(pace)
+        reject(pace)
         intervals.append(pace.interval(0))
     assert intervals[2:5] == pytest.approx([intervals[1] * times for times in (2, 4, 8)])
     assert intervals[-1] == 1
@@ -60,30 +60,30 @@ def test_refusals_in_a_row_double_the_interval_and_one_admission_undoes_that():
 def test_probes_start_about_the_longest_wait_apart(wait, intervals):
     pace = pace_after(0, wait)
     for interval in intervals:
-        refuse(pace, wait=0)
+        reject(pace, wait=0)
         assert pace.interval(0) == pytest.approx(interval)
 
 
-def test_a_call_that_is_not_refused_soon_counts_as_admitted_once():
+def test_a_call_that_is_not_rejected_soon_counts_as_admitted_once():
     pace = pace_after(0)
     pace.sent("slow", 0)
-    pace.sent("refused", 0.05)
+    pace.sent("rejected", 0.05)
     assert pace.settle(0.09) == pytest.approx(0.1) and pace.admitted_at == -math.inf
-    pace.refused("refused", 1, 0.04, 0.09, slows=False)
+    pace.rejected("rejected", 1, 0.04, 0.09, slows=False)
     assert pace.settle(5) == math.inf
     pace.admitted("slow", 5)
     assert pace.admitted_at == pytest.approx(0.1)
 
 
-def test_five_refusals_in_a_row_and_a_second_with_no_success_are_a_ban():
+def test_five_rejections_in_a_row_and_a_second_with_no_success_are_a_ban():
     pace = Pace()
-    refuse(pace, 4, 60, slows=False)
+    reject(pace, 4, 60, slows=False)
     assert pace.banned_until(0) < 0
-    refuse(pace, 1, 60, slows=False)
+    reject(pace, 1, 60, slows=False)
     assert (pace.banned_until(0), pace.interval(59), pace.interval(60)) == (60, 1, 1 / 8)
     pace.admitted(None, 10)
     assert pace.banned_until(20) < 0
-    refuse(pace, 5, 60, now=10)
+    reject(pace, 5, 60, now=10)
     assert pace.banned_until(10.9) < 0 and pace.banned_until(11.1) == 70
 
 
@@ -148,7 +148,7 @@ def test_a_loop_that_does_not_run_is_given_no_turn_and_a_closed_one_is_dropped()
 
 def test_a_success_wakes_the_head_whose_turn_it_brings_forward():
     line = line_of(0)
-    refuse(line.pace, 5, 60)
+    reject(line.pace, 5, 60)
     probe, behind = join(line), join(line)
     assert (line.poll(probe, 0), line.poll(behind, 0)) == (None, 1) and not behind.wake.called
     line.succeeded(None, 0.1)
@@ -164,7 +164,7 @@ def test_only_calls_that_have_no_hope_and_have_waited_are_dismissed():
 
 def test_an_idle_line_is_closed_once_its_quota_must_have_refilled():
     lines = Lines()
-    refuse(lines.line(LineKey("rate_limit"), 0).pace, wait=5)
+    reject(lines.line(LineKey("rate_limit"), 0).pace, wait=5)
     lines.close_an_idle_line(69)
     assert lines.open
     lines.close_an_idle_line(71)
@@ -175,7 +175,7 @@ def test_the_number_of_lines_is_bounded_and_only_unused_ones_make_room(monkeypat
     monkeypatch.setattr("hedgerow._targets.line.MOST_LINES", 2)
     lines, (ash, elm, oak) = Lines(), (LineKey("rate_limit", name) for name in ("ash", "elm", "oak"))
     ticket = join(first := lines.line(ash, 0))
-    refuse(lines.line(elm, 0).pace, 5, 60)
+    reject(lines.line(elm, 0).pace, 5, 60)
     assert lines.line(oak, 0) is None and lines.line(ash, 0) is first
     first.leave(ticket, 0)
     assert lines.line(oak, 0) and set(lines.open) == {elm, oak}

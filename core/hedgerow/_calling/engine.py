@@ -191,6 +191,8 @@ class Engine:
 
     def _choose(self, now: float) -> Send | None:
         route, replicas = self.route, self.route.replicas()
+        if route.sole_replica is not None:
+            return self._launch(route.sole_replica, None, now)
         avoided = [attempt.replica for attempt in (*self.attempts[-len(replicas) :], *self.running)]
         choice = route.target.choose(replicas, route.policy.breaker, route.discovery.is_ready, avoided, now)
         return None if choice is None else self._launch(*choice, now)
@@ -235,7 +237,11 @@ class Engine:
         if self._prepaid_at is None and route.budget is not None:
             if not route.budget.withdraw(now, optional=True):
                 return NEVER
-            self._prepaid_at = now
+            # Few attempts are cut, so a budget that can be overdrawn need not set a retry aside for each.
+            if route.budget.adaptive:
+                route.budget.refund(now)
+            else:
+                self._prepaid_at = now
         return seconds
 
     def _hedge(self, now: float) -> Send | None:
@@ -361,11 +367,12 @@ class Engine:
         self.state, self.wake_at = State.BACKING_OFF, now + wait
         # A stated ratio is a ceiling on every repeat, so one that waits in line pays when its turn comes.
         ceiling = route.budget is not None and not route.budget.adaptive
+        was_cut = route.tail_latency is not None and outcome.out_of_time and attempt.limit < NEVER
         if outcome.rate_limited and route.a6 is None:
             if not (ceiling or route.unlimited_attempts) and waits.opens_the_line(now) and not self._pay(now):
                 return "budget"
             waits.join("rate_limit", now, wait, route.attempts - self._spent)
-        elif self._pay(now):
+        elif self._pay(now, credit=NEVER if was_cut else 0.0):
             return None
         elif route.unlimited_attempts:
             waits.join("outage", now, wait)

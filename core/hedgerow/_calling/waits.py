@@ -24,7 +24,7 @@ from hedgerow._targets.pace import SLOWEST
 _LOOK_AGAIN = 0.01
 # A call that has failed this often may be failing for a reason of its own. It slows no other.
 _SUSPECT_AFTER = 2
-# While others wait in line too, a refusal is likely to be bad luck. So this many do not count as attempts.
+# While others wait in line too, a rejection is likely to be bad luck. So this many do not count as attempts.
 _MOST_EXCUSED = 5
 # A turn must leave the time for this many of the target's usual answers.
 _ANSWERS = 2
@@ -67,7 +67,7 @@ class Waits:
     declined = False  # the call gave up on a wait that the deadline had room for
     cause: Cause | None = None  # of its latest line
     held_until = -NEVER  # by a hint that speaks for every replica
-    excused = 0  # refusals that do not count as attempts
+    excused = 0  # rejections that do not count as attempts
     _backoffs = _failures = 0
     _place: tuple[Line, Ticket] | None = None
     _send_anyway_at: float | None = None  # None if it may go only in its turn
@@ -138,15 +138,15 @@ class Waits:
         slows, hint = turn is not None and self._failures <= _SUSPECT_AFTER, self._hint(outcome)
         if not outcome.rate_limited or self._route.a6:
             if turn and self._route.transient(outcome) and (line := self._lines.open.get(_OUTAGE)):
-                line.refused(None, 0.0, 0.0, now, slows=slows)
+                line.rejected(None, 0.0, 0.0, now, slows=slows)
         elif line := self._lines.line(self._rate_key, now):
             # A wait too long to sit out may be for this request alone, so it does not slow the others.
             slows &= now + (hint or 0.0) < self.limit()
-            line.refused(turn, SLOWEST if hint is None else hint, attempt.server_time(now), now, slows=slows)
+            line.rejected(turn, SLOWEST if hint is None else hint, attempt.server_time(now), now, slows=slows)
             serving = self._lines.is_serving(now)
             if turn and line.tickets and serving and not self._caller.delays_a_request():
                 self.excused = min(self.excused + 1, _MOST_EXCUSED)
-            # One refused probe speaks for all the calls behind it.
+            # One rejected probe speaks for all the calls behind it.
             if turn and (stalled_until := line.pace.banned_until(now) if serving else NEVER) > now + SLOWEST:
                 line.dismiss(stalled_until, now)
 
@@ -167,7 +167,7 @@ class Waits:
     # In any line
 
     def join(self, cause: Cause, now: float, wait: float = 0.0, retries: int | None = None) -> None:
-        """`retries` are those left to a call that was refused. It stays their time even if none is served."""
+        """`retries` are those left to a rejected call. It stays at least as long as they would take."""
         deadline, limit, key, stays = self.deadline, self.limit(), _OUTAGE, NEVER
         self.cause, self._joined_at, self._send_anyway_at, self._paced = cause, now, None, False
         if cause == "connection":
@@ -188,7 +188,7 @@ class Waits:
             limit = min(limit, deadline - min(answer, left / 2))
         self._place = line, Ticket(self._caller.wake, self._caller.loop(), now + wait, limit, now + stays)
         if cause == "outage":
-            line.refused(None, wait, 0.0, now, slows=False)
+            line.rejected(None, wait, 0.0, now, slows=False)
         line.join(self._place[1], now)
 
     def poll(self, now: float) -> Wait | None:

@@ -1,4 +1,4 @@
-"""Where calls wait their turn at a dependency that refuses them. No I/O and no clock of its own.
+"""Where calls wait their turn at a dependency that rejects them. No I/O and no clock of its own.
 
 - A line paces; it never holds. Each call first sits out its own wait, and only then enters the queue.
 - Only the head of a queue keeps time. The others sleep until they are woken, so waiting costs no CPU.
@@ -108,9 +108,9 @@ class Line:
             self.pace.admitted(turn, now)
             self._wake_heads(now)
 
-    def refused(self, turn: Turn | None, wait: float, seconds: float, now: float, *, slows: bool) -> None:
+    def rejected(self, turn: Turn | None, wait: float, seconds: float, now: float, *, slows: bool) -> None:
         with self._lock:
-            self.pace.refused(turn, wait, seconds, now, slows=slows)
+            self.pace.rejected(turn, wait, seconds, now, slows=slows)
 
     def dismiss(self, stalled_until: float, now: float) -> None:
         """Send away the calls that would wait in vain, and have waited long enough to know it."""
