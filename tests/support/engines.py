@@ -26,8 +26,7 @@ def engine_of(
         wake=wake,
         tenant=lambda: tenant,
         loop=lambda: None,
-        delays_a_request=lambda: in_handler,
-        wait_allowance=lambda: allowance,
+        limits=types.SimpleNamespace(wait_allowance=allowance, delays_a_request=in_handler),
         rate_limit=lambda: route.policy.rate_limit,
     )
     return Engine(route, deadline, inherited, caller)

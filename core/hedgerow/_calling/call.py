@@ -47,12 +47,6 @@ class _Caller(Waiter):
     def loop(self) -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop() if isinstance(self.sender, AsyncSender) else None
 
-    def wait_allowance(self) -> float:
-        return self.limits.wait_allowance
-
-    def delays_a_request(self) -> bool:
-        return self.limits.delays_a_request
-
     def rate_limit(self) -> RateLimit | None:
         client, description, changes = self.routing
         return client.route(description.operation, description.path, changes).policy.rate_limit

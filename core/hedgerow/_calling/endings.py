@@ -85,5 +85,5 @@ def skipped_hedge(call: CallRecord) -> str | None:
     if engine.unhedged is None or engine.unhedged in _FOUND_WHEN_DUE:
         return engine.unhedged
     delay = None if engine.unhedged == "learning" else call.route.hedge_delay()
-    waits = ((each.responded_at or each.ended_at) - each.started for each in engine.attempts)
-    return engine.unhedged if delay is not None and any(wait >= delay for wait in waits) else None
+    was_due = delay is not None and any(each.latency >= delay for each in engine.attempts)
+    return engine.unhedged if was_due else None

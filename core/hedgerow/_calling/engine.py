@@ -66,11 +66,10 @@ class Engine:
     _first_sent: AttemptState | None = None  # of its failures, the earliest that may have reached a server
     _first_may_have_run: AttemptState | None = None  # likewise, for a request that only HTTP calls idempotent
     _stopped = False  # by a server
-    _moves = _hedges = _cuts = 0
+    _moves = _cuts = 0
     _owes = False  # the next attempt is yet to be paid for
     _prepaid_at: float | None = None  # for the retry after a learned timeout
     _refund_at: float | None = None  # when the running retry was paid for, if a success refunds it
-    _streaming = False  # the answer's body has not ended
 
     def __init__(self, route: Route, deadline: float, inherited: int, caller: Caller) -> None:
         """`inherited` counts the earlier attempts of the layers above."""
@@ -105,9 +104,7 @@ class Engine:
             self._after_failure(attempt, outcome, now)
             return
         history.learn_from_success(route, attempt, now)
-        if streaming:
-            self._streaming = True
-        else:
+        if not streaming:
             history.learn_from_body(route, attempt, OK)
         if self._refund_at is not None and attempt.kind == "retry" and route.budget is not None:
             route.budget.refund(self._refund_at)
@@ -125,8 +122,7 @@ class Engine:
         self._previous -= 1
 
     def body_ended(self, ending: Outcome) -> None:
-        if self._streaming and self.last is not None:
-            self._streaming = False
+        if self.reason == "ok" and self.last is not None:
             history.learn_from_body(self.route, self.last, ending)
 
     def cancel(self, now: float) -> None:
@@ -202,7 +198,6 @@ class Engine:
         kind: Kind = "first"
         if attempts:
             kind = "hedge" if self.running or route.non_fatal is not None else "retry"
-            self._hedges += kind == "hedge" and self._spent > 0
         limit = now + (route.attempt_timeout if route.tail_latency is None else self._learned_limit(now))
         number, expires = len(attempts) + 1, min(limit, self.deadline)
         attempt = AttemptState(number, kind, replica, epoch, self._previous, now, limit, expires, now)
@@ -263,8 +258,8 @@ class Engine:
         return None
 
     def _hedges_left(self) -> bool:
-        assert self.route.hedge is not None
-        return self._spent < self.route.attempts and self._hedges < self.route.hedge.attempts - 1
+        hedge, sent = self.route.hedge, sum(attempt.kind == "hedge" for attempt in self.attempts)
+        return hedge is not None and self._spent < self.route.attempts and sent < hedge.attempts - 1
 
     # After a failure
 
@@ -321,13 +316,11 @@ class Engine:
 
     def _may_move(self, attempt: AttemptState, outcome: Outcome, now: float) -> bool:
         """After a connect error, a plain client would go on to the next address too."""
-        if not outcome.unsent or attempt.waiting_since is None:  # None: it only waited for our own pool
+        if not outcome.unsent or self._stopped or attempt.waiting_since is None:  # None: our pool was full
             return False
         tried = {each.replica for each in self.attempts}
         others = (each for each in self.route.allowed_replicas(now) if each not in tried)
-        return (
-            self._moves < len(tried) and not self._stopped and any(each.held_until <= now for each in others)
-        )
+        return self._moves < len(tried) and any(each.held_until <= now for each in others)
 
     def _obstacle(
         self, attempt: AttemptState, outcome: Outcome, expired: bool, transient: bool
@@ -386,13 +379,12 @@ class Engine:
         return None
 
     def _pay(self, now: float, credit: float = 0.0) -> bool:
-        budget, paid_at, self._prepaid_at = self.route.budget, self._prepaid_at, None
-        if budget is not None:
-            if paid_at is None and not budget.withdraw(now, credit=credit):
-                return False
-            if budget.adaptive and self._latest_failure and self._latest_failure.failed_quickly(self.route):
-                self._refund_at = now if paid_at is None else paid_at
-        self._owes = False
+        budget, failure = self.route.budget, self._latest_failure
+        if budget is not None and self._prepaid_at is None and not budget.withdraw(now, credit=credit):
+            return False
+        if budget is not None and budget.adaptive and failure and failure.failed_quickly(self.route):
+            self._refund_at = now
+        self._owes, self._prepaid_at = False, None
         return True
 
     def _waits(self, now: float) -> Waits:

@@ -41,6 +41,10 @@ class AttemptState:
     def server_time(self, until: float) -> float:
         return 0.0 if self.waiting_since is None else until - self.waiting_since
 
+    @property
+    def latency(self) -> float:
+        return (self.responded_at or self.ended_at) - self.started
+
     def paused_for(self, now: float) -> float:
         return self.paused + (now - self.paused_at if self.waiting_since is None else 0.0)
 
@@ -65,7 +69,7 @@ class AttemptState:
 
 
 def learn_from_success(route: Route, attempt: AttemptState, now: float) -> None:
-    target, seconds = route.target, (attempt.responded_at or now) - attempt.started
+    target, seconds = route.target, attempt.latency
     attempt.healthy = True
     usual = target.usual_latency or seconds  # a race loses one sample
     target.usual_latency = usual * 1.1 if seconds > usual else usual / 1.1
@@ -81,8 +85,7 @@ def learn_from_body(route: Route, attempt: AttemptState, ending: Outcome) -> Non
     """A success is in flight at its replica until its body ends, and counts as one only if that is whole."""
     if attempt.epoch is not None:
         whole = ending.result in ("ok", "cancelled", "local")  # the last two are the caller's doing
-        seconds = (attempt.responded_at or attempt.ended_at) - attempt.started
-        route.target.release(attempt.replica, whole, seconds)
+        route.target.release(attempt.replica, whole, attempt.latency)
 
 
 def learn_from_failure(route: Route, attempt: AttemptState, outcome: Outcome, now: float) -> None:

@@ -74,16 +74,14 @@ class Limits:
     @property
     def wait_allowance(self) -> float:
         """The seconds that the waits between attempts may total. They must also fit the hard deadline."""
-        route, scope, description = self._route, self._scope, self._description
-        hop = scope.hop
-        if (route.timeout or NEVER) < NEVER or scope.limit < NEVER:
+        route, scope, hop = self._route, self._scope, self._scope.hop
+        inherits_time = hop is not None and hop.has_time_to_wait and not scope.detached
+        if (route.timeout or NEVER) < NEVER or scope.limit < NEVER or inherits_time:
             return NEVER
-        if hop is not None and hop.has_time_to_wait and not scope.detached:
-            return NEVER
-        seconds, retry = LONGEST_WAIT, route.policy.retry
-        if route.policy.rate_limit is not None or (retry is not None and retry.attempts is None):
+        seconds = LONGEST_WAIT
+        if route.expects_to_wait:
             return seconds
-        if given := description.timeout or description.library_timeout:
+        if given := self._description.timeout or self._description.library_timeout:
             seconds = min(seconds, max(given, _SHORTEST_WAIT))
         if hop is not None and hop.holds_a_request():
             instant, _, _ = scope.visible_limit().sooner()
@@ -93,9 +91,9 @@ class Limits:
 
     @property
     def delays_a_request(self) -> bool:
-        route, hop = self._route, self._scope.hop
-        may_wait_long = self.wait_allowance == NEVER or route.policy.rate_limit or route.unlimited_attempts
-        return hop is not None and hop.holds_a_request() and not may_wait_long
+        """Whether a server's request waits with the call, and its user has not said that it may wait long."""
+        hop, brief = self._scope.hop, self.wait_allowance < NEVER and not self._route.expects_to_wait
+        return brief and hop is not None and hop.holds_a_request()
 
     def held_too_long(self, now: float) -> bool:
         """Whether nothing but the default limited the call, and it outlasted a soft deadline or 30 s."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hedgerow._base.clock import LONGEST, NEVER
 from hedgerow._base.outcome import RETRIED_BY_DEFAULT, STILL_RUNNING, Outcome
-from hedgerow._policy.a6 import A6Policy, A6Retry
+from hedgerow._policy.a6 import A6Policy
 from hedgerow._policy.patterns import Match
 from hedgerow._policy.settings import Safety
 from hedgerow._runtime.hop import Effect
@@ -91,8 +91,8 @@ class Route:
         self.retry = retry = policy.retry
         self.hedge = hedge = policy.hedge if self.safety == "read" and not stream else None
         self.non_fatal = a6.non_fatal if a6 and policy.hedge else None
-        self.exact_pushback = isinstance(retry, A6Retry)
         self.unlimited_attempts = retry is not None and retry.attempts is None
+        self.expects_to_wait = self.unlimited_attempts or policy.rate_limit is not None
         self.wait_for_ready = a6.wait_for_ready if a6 else self.unlimited_attempts or None
         counted_hedge = hedge if self.non_fatal is None else policy.hedge
         retries = (retry.attempts or MOST_ATTEMPTS) if retry else 1
@@ -129,7 +129,7 @@ class Route:
         # Where every attempt goes, if there is nothing to choose or to wait for.
         self.sole_replica: Replica | None = None
         fixed = self.discovery.fixed and len(self.discovery.addresses) == 1
-        if fixed and not (policy.breaker or policy.rate_limit or self.unlimited_attempts):
+        if fixed and not (policy.breaker or self.expects_to_wait):
             (self.sole_replica,) = self.replicas()
 
     def _work_out_safety(self, match: Match, overridden: frozenset[str]) -> None:

@@ -14,8 +14,10 @@ from hedgerow._base import chance
 from hedgerow._base.clock import NEVER, kept_back
 from hedgerow._base.outcome import Outcome, StopReason
 from hedgerow._calling.history import AttemptState
+from hedgerow._calling.limits import Limits
 from hedgerow._calling.route import Route
 from hedgerow._policy import backoff
+from hedgerow._policy.a6 import A6Retry
 from hedgerow._policy.settings import RateLimit, Retry
 from hedgerow._targets.line import LONGEST_LINE, QUOTA_WINDOW, Cause, Line, LineKey, Loop, Ticket, Turn
 from hedgerow._targets.pace import SLOWEST
@@ -44,6 +46,8 @@ class Wait(NamedTuple):
 class Caller(Protocol):
     """What the engine asks of its call, and only once that has to wait."""
 
+    limits: Limits
+
     def wake(self) -> None:
         """Have the driver advance the engine. It is called from any thread, and must not block."""
 
@@ -52,12 +56,6 @@ class Caller(Protocol):
 
     def loop(self) -> Loop:
         """The event loop that the call needs in order to go on, if any."""
-
-    def wait_allowance(self) -> float:
-        """The seconds that its waits may total."""
-
-    def delays_a_request(self) -> bool:
-        """Whether a server's request waits with it, and its user has not said that it may wait long."""
 
     def rate_limit(self) -> RateLimit | None:
         """Its policy's as it is now, since a watched file may change while the call waits."""
@@ -88,7 +86,7 @@ class Waits:
 
     def limit(self) -> float:
         """The instant by which the present wait must end."""
-        allowance, max_wait = self._caller.wait_allowance(), self._retry.max_wait
+        allowance, max_wait = self._caller.limits.wait_allowance, self._retry.max_wait
         if max_wait is None:
             return min(self.deadline, self._began + allowance - self._total)
         # It takes the allowance's place. As a total, it ends a call that its attempts might not.
@@ -102,7 +100,7 @@ class Waits:
 
     def after(self, outcome: Outcome, held: float, now: float) -> float:
         """The seconds to wait after this failure. `held` is what is left of the call's hints."""
-        if self._route.retry is None or (self._route.exact_pushback and outcome.wait is not None):
+        if self._route.retry is None or (isinstance(self._retry, A6Retry) and outcome.wait is not None):
             self._backoffs = 0
             return held
         self._backoffs += 1
@@ -127,7 +125,7 @@ class Waits:
 
     def succeeded(self, now: float) -> None:
         if line := self._lines.open.get(self._rate_key):
-            line.succeeded(self._turn if self._turn and self._turn.cause == "rate_limit" else None, now)
+            line.succeeded(self._turn, now)
         if line := self._lines.open.get(_OUTAGE):
             line.succeeded(None, now)
         self._lines.close_an_idle_line(now)
@@ -144,7 +142,7 @@ class Waits:
             slows &= now + (hint or 0.0) < self.limit()
             line.rejected(turn, SLOWEST if hint is None else hint, attempt.server_time(now), now, slows=slows)
             serving = self._lines.is_serving(now)
-            if turn and line.tickets and serving and not self._caller.delays_a_request():
+            if turn and line.tickets and serving and not self._caller.limits.delays_a_request:
                 self.excused = min(self.excused + 1, _MOST_EXCUSED)
             # One rejected probe speaks for all the calls behind it.
             if turn and (stalled_until := line.pace.banned_until(now) if serving else NEVER) > now + SLOWEST:
@@ -179,7 +177,7 @@ class Waits:
             if retries is None and not key.spacing:
                 # The pace is only a guess, so the dependency gets to decide, while there is time to answer.
                 self._send_anyway_at = now + (deadline - now) / 2
-            elif retries is not None and self._caller.delays_a_request():
+            elif retries is not None and self._caller.limits.delays_a_request:
                 limit = min(limit, now + stays + _LEEWAY)
         if (line := self._lines.line(key, now)) is None or len(line.tickets) >= LONGEST_LINE:
             return

@@ -42,7 +42,6 @@ class LineKey(NamedTuple):
 class Turn:
     """Leave to send one attempt. Its line may keep it, so it holds nothing of the request."""
 
-    cause: Cause
     waits_for_a_pool: Callable[[], bool] = bool  # its holder sets this, and until then it gives False
 
 
@@ -65,7 +64,7 @@ class Line:
         self.pace = Pace()
         self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # weak: a closed loop's tasks must go
         self._queues: dict[Loop, OrderedDict[Ticket, None]] = {}
-        self._latest, self._latest_at = Turn(key.cause), -math.inf
+        self._latest, self._latest_at = Turn(), -math.inf
         self._lock = threading.Lock()
 
     def is_needed(self, now: float, memory: float) -> bool:
@@ -128,7 +127,7 @@ class Line:
                 ticket.wake()
 
     def _give_turn(self, ticket: Ticket, due: float, now: float) -> None:
-        ticket.turn = turn = Turn(self.key.cause)
+        ticket.turn = turn = Turn()
         self._latest, self._latest_at = turn, due
         self._remove(ticket)
         if self.key.cause == "rate_limit":
