@@ -2,12 +2,16 @@
 
 import argparse
 import asyncio
+import contextlib
 import fnmatch
 import functools
 import http.client
+import pathlib
 import statistics
+import sys
 import time
 from typing import NamedTuple
+from unittest import mock
 
 import grpc
 import httpx
@@ -23,11 +27,13 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 import hedgerow_grpc
 import hedgerow_http
 from benchmarks import servers
-from benchmarks.support import IMAGES, added, paired_rounds, print_table, pyplot, sdk, serving
+from benchmarks.support import IMAGES, added, in_process, paired_rounds, print_table, pyplot, sdk, serving
 from hedgerow import Hedge, Policy
 from protos.witness_pb2 import Note
 from protos.witness_pb2_grpc import WitnessStub
 
+HERE = pathlib.Path(__file__).parent.parent
+SOURCES = ("core", "interceptors", "middleware")
 CALLS = 200
 NOTE = Note(text="hello")
 NEVER_HEDGES = Policy(hedge=Hedge(delay=1))
@@ -41,6 +47,15 @@ STARTED = {
     "hedgerow.deadline.remaining": 5.0,
     "hedgerow.deadline.source": "call",
 }
+OPERATION = {"hedgerow.target": "127.0.0.1:50051"} | dict.fromkeys(
+    ("hedgerow.operation", "rpc.method"), STARTED["rpc.method"]
+)
+ATTEMPT = OPERATION | {"hedgerow.attempt.kind": "first", "hedgerow.attempt.outcome": "ok"}
+DURATIONS = {
+    "attempt": ATTEMPT | {"hedgerow.replica": "127.0.0.1:50051", "rpc.status_code": "OK"},
+    "call": OPERATION | {"hedgerow.call.stop_reason": "ok"},
+    "rpc": {name: STARTED[name] for name in STARTED if "hedgerow" not in name} | {"rpc.status_code": "OK"},
+}
 ATTEMPT_ENDED = {"rpc.status_code": "OK", "hedgerow.attempt.outcome": "ok"}
 CALL_ENDED = {"hedgerow.call.attempts": 1, "hedgerow.call.stop_reason": "ok"}
 retrying = tenacity.retry(
@@ -52,29 +67,40 @@ retrying = tenacity.retry(
 
 
 class Row(NamedTuple):
-    """`variant` is the key of Hedgerow's call, and `peer` that of the call it is compared with."""
+    """`variant` is the key of Hedgerow's call, `base` that of the call it adds to, and `peer` a rival's."""
 
     client: str
     variant: str
     case: str
     peer: str
     peer_name: str
-    target: float | None = None
+    base: str = "bare"
 
     @property
     def name(self):
         return f"{self.client}/{self.variant}"
 
 
-def grpc_rows(client, traced_target, hedging_target):
+class Result(NamedTuple):
+    """In microseconds: the bare call, and what Hedgerow, its peer and the other checkout add."""
+
+    row: Row
+    bare: float
+    ours: float
+    peer: float
+    other: float | None
+
+
+def grpc_rows(client):
     both = "tenacity + instrumentation"
     return [
-        Row(client, "traced", "every span sampled", "traced-peer", both, traced_target),
-        Row(client, "no-call-spans", "the same with call_spans=False", "traced-peer", both, 0.7),
-        Row(client, "sampled", "1% sampled", "sampled-peer", both, 0.5),
-        Row(client, "untraced", "no SDK", "untraced-peer", "tenacity", 1.0),
+        Row(client, "traced", "every span sampled", "traced-peer", both),
+        Row(client, "no-call-spans", "the same with call_spans=False", "traced-peer", both),
+        Row(client, "sampled", "1% sampled", "sampled-peer", both),
+        Row(client, "untraced", "no SDK", "untraced-peer", "tenacity"),
         Row(client, "metrics", "metrics on, 1% sampled", "sampled-peer", f"{both}, with no metrics"),
-        Row(client, "hedging", "no SDK, hedging policy", "untraced-peer", "tenacity", hedging_target),
+        Row(client, "metrics", "what metrics add to 1% sampled", "recordings", "by hand", base="sampled"),
+        Row(client, "hedging", "no SDK, hedging policy", "untraced-peer", "tenacity"),
         Row(client, "two-spans", "by hand: two spans", "traced-peer", both),
         Row(client, "one-span", "by hand: one span", "traced-peer", both),
         Row(client, "sampled-span", "by hand: one span, 1% sampled", "sampled-peer", both),
@@ -84,23 +110,24 @@ def grpc_rows(client, traced_target, hedging_target):
 def httpx_rows(client):
     both = "httpx-retries + instrumentation"
     return [
-        Row(client, "traced", "every span sampled", "traced-peer", both, 1.0),
-        Row(client, "deadline", "the same with a deadline", "traced-peer", f"{both}, with none", 1.0),
+        Row(client, "traced", "every span sampled", "traced-peer", both),
+        Row(client, "deadline", "the same with a deadline", "traced-peer", f"{both}, with none"),
         Row(client, "untraced", "no SDK", "bare", "the bare call itself"),
         Row(client, "hedging", "no SDK, hedging policy", "bare", "the bare call itself"),
     ]
 
 
 ROWS = [
-    *grpc_rows("grpc-sync", 1.0, 3.7),
+    *grpc_rows("grpc-sync"),
     Row("grpc-sync", "future", "by hand: future().result()", "untraced-peer", "tenacity"),
-    *grpc_rows("grpc-aio", 0.8, None),
+    *grpc_rows("grpc-aio"),
     *httpx_rows("httpx-sync"),
     *httpx_rows("httpx-async"),
-    Row("asgi", "traced", "every span sampled", "traced-peer", "instrumentation", 0.9),
+    Row("asgi", "traced", "every span sampled", "traced-peer", "instrumentation"),
     Row("asgi", "traced", "the same", "lean-peer", "instrumentation, with one span"),
 ]
 PLOTTED = ("traced", "no-call-spans", "sampled", "untraced")
+UNPLOTTED = ("bare", "lean-peer")
 
 
 async def cpu_per_call(call, asynchronous):
@@ -129,7 +156,7 @@ def grpc_calls(address, asynchronous):
 
         return awaiting if asynchronous else lambda **options: read(NOTE, timeout=5, **options)
 
-    bare, spare = reader(plain()), WitnessStub(plain()).Read
+    bare, method = reader(plain()), WitnessStub(plain()).Read
 
     def by_hand(provider, call_span=False):
         """The SDK's share: the spans and headers that a call must have, around a bare one."""
@@ -159,8 +186,19 @@ def grpc_calls(address, asynchronous):
 
         return awaiting if asynchronous else blocking
 
+    meter = meters.get_meter("benchmark")
+    recordings = [(meter.create_histogram(name).record, labels) for name, labels in DURATIONS.items()]
+    recordings.append((meter.create_counter("attempts").add, ATTEMPT))
+
+    def recorded():
+        """The SDK's share of metrics: the four recordings of a call, with labels that are ready."""
+        for record, labels in recordings:
+            record(0.001, labels)
+        return bare()
+
     return {
         "bare": bare,
+        "recordings": recorded,
         "traced": reader(intercept(plain(), tracer_provider=provider)),
         "no-call-spans": reader(intercept(plain(), tracer_provider=provider, call_spans=False)),
         "traced-peer": retrying(reader(instrumented(provider))),
@@ -170,7 +208,7 @@ def grpc_calls(address, asynchronous):
         "two-spans": by_hand(provider, call_span=True),
         "one-span": by_hand(provider),
         "sampled-span": by_hand(sampling),
-        "future": lambda: spare.future(NOTE, timeout=5).result(),
+        "future": lambda: method.future(NOTE, timeout=5).result(),
         "untraced": reader(intercept(plain())),
         "untraced-peer": retrying(reader(plain())),
         "hedging": reader(intercept(plain(), NEVER_HEDGES)),
@@ -222,24 +260,53 @@ def costs_of(client, address):
     return {name: functools.partial(cpu_per_call, call, asynchronous) for name, call in calls.items()}
 
 
-async def measure(rows, rounds):
-    """Each row with the bare call's cost, what Hedgerow adds and what its peer adds."""
+def work(pipe, client, address):
+    """Runs in a process of its own. It is sent a variant's name, and answers with its cost in one round."""
+
+    async def answer():
+        variants = costs_of(client, address)
+        while True:
+            pipe.send(await variants[pipe.recv()]())
+
+    asyncio.run(answer())
+
+
+@contextlib.contextmanager
+def worker(client, checkout):
+    """Gives an async function from a variant's name to its cost, with Hedgerow imported from `checkout`."""
+
+    async def cost(name):
+        pipe.send(name)
+        return pipe.recv()
+
+    with contextlib.ExitStack() as stack:
+        # A new process starts with the import path of this one.
+        with mock.patch("sys.path", [*(str(checkout / folder) for folder in SOURCES), *sys.path]):
+            serve = servers.grpc_leaf if client.startswith("grpc") else servers.asgi_variants
+            pipe = stack.enter_context(in_process(work, client, stack.enter_context(serving(serve))))
+        yield cost
+
+
+async def measure(rows, rounds, beside):
     results = []
     for client in dict.fromkeys(row.client for row in rows):
         chosen = [row for row in rows if row.client == client]
-        needed = {"bare", *(row.variant for row in chosen), *(row.peer for row in chosen)}
-        with serving(servers.grpc_leaf if client.startswith("grpc") else servers.asgi_variants) as address:
-            variants = {name: run for name, run in costs_of(client, address).items() if name in needed}
+        needed = sorted({"bare", *(name for row in chosen for name in (row.variant, row.base, row.peer))})
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(worker(client, each)) for each in (HERE, beside) if each]
+            variants = {(cost, name): functools.partial(cost, name) for cost in workers for name in needed}
             costs = await paired_rounds(variants, rounds)
-        bare = statistics.median(costs["bare"])
+        ours, *others = ({name: costs[cost, name] for name in needed} for cost in workers)
+        bare = statistics.median(ours["bare"])
         for row in chosen:
-            theirs = bare if row.peer == "bare" else added(costs, row.peer)
-            results.append((row, bare, added(costs, row.variant), theirs))
+            peer = bare if row.peer == "bare" else added(ours, row.peer)
+            other = added(others[0], row.variant, row.base) if others else None
+            results.append(Result(row, bare, added(ours, row.variant, row.base), peer, other))
     return results
 
 
 def plot(results):
-    results = [each for each in results if each[0].variant in PLOTTED and each[0].target]
+    results = [each for each in results if each.row.variant in PLOTTED and each.row.peer not in UNPLOTTED]
     figure, axes = pyplot().subplots(figsize=(8, 5.2), layout="constrained")
     places = range(len(results))
     for shift, column, label, color in [
@@ -257,18 +324,12 @@ def plot(results):
     figure.savefig(IMAGES / "overhead.png")
 
 
-def cells(row, bare, ours, theirs):
-    ratio = round(ours / theirs, 2)
-    target = "" if row.target is None else f"{row.target}x" + (": **missed**" if ratio > row.target else "")
-    return (
-        f"{row.client}, {row.case}",
-        f"{bare:.0f}",
-        f"{ours:.0f}",
-        row.peer_name,
-        f"{theirs:.0f}",
-        f"{ratio:.2f}x",
-        target,
-    )
+def cells(row, bare, ours, peer, other):
+    def compared(theirs):
+        return f"{theirs:.0f}", f"{ours / theirs:.2f}x"
+
+    case = f"{row.client}, {row.case}", f"{bare:.0f}", f"{ours:.0f}", row.peer_name
+    return *case, *compared(peer), *(() if other is None else compared(other))
 
 
 def main():
@@ -278,16 +339,19 @@ def main():
     parser.add_argument(
         "--rows", nargs="+", help="names or patterns, such as 'grpc-*/sampled'; makes no plot"
     )
+    parser.add_argument("--beside", type=pathlib.Path, help="another checkout to measure in the same rounds")
     options = parser.parse_args()
+    if options.beside and not all((options.beside / folder).is_dir() for folder in SOURCES):
+        parser.error(f"{options.beside} is not a checkout of Hedgerow")
     for pattern in options.rows or ():
         if not any(fnmatch.fnmatch(row.name, pattern) for row in ROWS):
             parser.error(f"no row matches {pattern!r}; they are {names}")
     rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, each) for each in options.rows or ["*"])]
-    results = asyncio.run(measure(rows, options.rounds))
-    print_table(
-        ["Case", "Bare (µs)", "Hedgerow adds", "Peer", "Peer adds", "Ratio", "Target"],
-        [cells(*result) for result in results],
-    )
+    results = asyncio.run(measure(rows, options.rounds, options.beside))
+    header = ["Case", "Bare (µs)", "Hedgerow adds", "Peer", "Peer adds", "Ratio"]
+    if options.beside:
+        header += ["The other checkout adds", "Ratio"]
+    print_table(header, [cells(*result) for result in results])
     if not options.rows:
         plot(results)
 

@@ -14,19 +14,31 @@ IMAGES = pathlib.Path(__file__).parent.parent / "docs" / "images"
 
 
 @contextlib.contextmanager
-def serving(serve, *args):
-    """Runs `serve(report, *args)` in another process. It calls `report(port)` once it listens."""
+def in_process(function, *args):
+    """Runs `function(pipe, *args)` in another process, and gives this end of the pipe."""
     spawn = multiprocessing.get_context("spawn")
     ours, theirs = spawn.Pipe()
-    process = spawn.Process(target=serve, args=(theirs.send, *args), daemon=True)
+    process = spawn.Process(target=function, args=(theirs, *args), daemon=True)
     process.start()
+    theirs.close()  # so that reading fails if the process dies
     try:
-        if not ours.poll(60):
-            raise TimeoutError(f"{serve.__name__} did not start")
-        yield f"127.0.0.1:{ours.recv()}"
+        yield ours
     finally:
         process.kill()
         process.join()
+
+
+def _report_through(pipe, serve, *args):
+    serve(pipe.send, *args)
+
+
+@contextlib.contextmanager
+def serving(serve, *args):
+    """Runs `serve(report, *args)` in another process. It calls `report(port)` once it listens."""
+    with in_process(_report_through, serve, *args) as pipe:
+        if not pipe.poll(60):
+            raise TimeoutError(f"{serve.__name__} did not start")
+        yield f"127.0.0.1:{pipe.recv()}"
 
 
 class _Discard(SpanExporter):
@@ -53,9 +65,9 @@ async def paired_rounds(variants, rounds):
     return {name: values[1:] for name, values in costs.items()}  # the first round warms up
 
 
-def added(costs, name):
-    """The median of what a variant cost over the bare one in the same round."""
-    return statistics.median(cost - bare for cost, bare in zip(costs[name], costs["bare"], strict=True))
+def added(costs, name, base="bare"):
+    """The median of what a variant cost over the `base` one in the same round."""
+    return statistics.median(cost - bare for cost, bare in zip(costs[name], costs[base], strict=True))
 
 
 def print_table(header, rows):
