@@ -565,6 +565,22 @@ async def test_an_error_after_the_504_reaches_the_server_and_spares_the_next_req
 
 
 @only_uvicorn
+@pytest.mark.parametrize("framework", ["django-around"])
+async def test_django_still_sees_the_error_of_a_def_view_that_outlives_the_timeout(serve, caplog):
+    answered = threading.Event()
+
+    def handler():
+        answered.wait(PATIENCE)
+        threading.Event().wait(LIMIT)
+        raise KeyError
+
+    async with serve(handler, timeout=LIMIT) as client:
+        assert (await client.get("/")).status_code == 504
+        answered.set()
+        await eventually(lambda: "KeyError" in caplog.text)
+
+
+@only_uvicorn
 @starlettes
 async def test_a_read_that_answers_too_late_keeps_its_background_tasks(serve, below, witness):
     dependency, answered = below(), threading.Event()

@@ -29,7 +29,7 @@ from hedgerow._targets.pace import SLOWEST
 from hedgerow._targets.replica import Replica
 
 # What a repeat gets when the attempt before it did the work, and when it carries a spent signature.
-_ALREADY_DONE = (404, 409, 412)
+_ALREADY_DONE = (404, 409, 410, 412)
 _NOT_AUTHORIZED = (401, 403)
 # A learned timeout cuts one call this often at most, and only an attempt that has this many times as long.
 _MOST_CUTS, _TIME_FOR_A_CUT = 2, 4

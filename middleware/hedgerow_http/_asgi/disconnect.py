@@ -7,6 +7,9 @@ from collections.abc import Callable
 from hedgerow.adapter import Request
 from hedgerow_http._asgi.messages import Message, Receive
 from hedgerow_http._django.internals import called_by_django
+from hedgerow_http._stopping.internals import cancelling_would_harm
+
+_POLL = 0.05
 
 
 class DisconnectWatch:
@@ -16,6 +19,7 @@ class DisconnectWatch:
     app_listens = False
     app_was_told = False
     on_body_end: Callable[[], None] | None = None
+    answered_for: asyncio.Task[object] | None = None  # the handler, once we have answered in its place
     _body_taken = False
     _left = False
     task: asyncio.Task[None] | None = None
@@ -38,13 +42,18 @@ class DisconnectWatch:
                 self._body_taken = not message.get("more_body")
                 return message
             # Django cancels its view on this message, which must wait if the view is a write.
-            while self._body_taken and (delay := self._request.deadline.grace_delay()) and called_by_django():
+            while self._body_taken and called_by_django() and (delay := self._delay()):
                 await asyncio.sleep(delay)
         except asyncio.CancelledError:
             self.app_listens = False
             raise
         self.app_was_told = True
         return message
+
+    def _delay(self) -> float:
+        """Our own 504 also ends in a disconnect, which must not make Django drop a view's thread."""
+        delay = self._request.deadline.grace_delay()
+        return delay or (_POLL if self.answered_for and cancelling_would_harm(self.answered_for) else 0.0)
 
     async def _read(self) -> Message:
         if self._left:
@@ -68,7 +77,7 @@ class DisconnectWatch:
     async def _watch(self, on_disconnect: Callable[[], None]) -> None:
         while not self._left:
             if self._ahead and (len(self._ahead) > 1 or self._ahead[0].get("more_body")):
-                await asyncio.sleep(0.05)  # for the application to take it
+                await asyncio.sleep(_POLL)  # for the application to take it
                 continue
             async with self._turn:
                 message = await self._read()

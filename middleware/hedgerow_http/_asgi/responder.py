@@ -155,6 +155,7 @@ class Responder:
     def _check(self) -> None:
         if self._deadline.until_cutoff() <= 0:
             self._give_up(State.ANSWERED)
+            self._watch.answered_for = self._task
             # From another task, since the handler goes on.
             self._late_answer = asyncio.create_task(self._answer(self.request.answer_late(), close=True))
             return

@@ -66,6 +66,10 @@ def _stands_for_thread(waiter: object) -> bool:
     state = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {}).get(waiter)
     if getattr(getattr(state, "cancel_scope", None), "shield", False):
         return True
+    # Django runs a `def` view through asgiref, which shields its wait too.
+    frames = suspended_frames(waiter) if isinstance(waiter, asyncio.Task) else ()
+    if any(frame.f_globals.get("__name__") == "asgiref.sync" for frame in frames):
+        return True
     # `to_thread` and `run_in_executor` give a future that is chained to the executor's.
     return any(getattr(each, "__qualname__", "").startswith("_chain_future.") for each in _callbacks(waiter))
 
