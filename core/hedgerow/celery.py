@@ -8,6 +8,7 @@ from opentelemetry import context, propagate
 
 from hedgerow._base.errors import ConfigError, needs_extra
 from hedgerow._base.validation import check_flag
+from hedgerow._runtime.keys import JobKeys, PartKeys
 from hedgerow._serving.job import job
 from hedgerow._serving.server import DEFAULT_GRACE
 
@@ -57,15 +58,25 @@ def _timeout_and_grace(task: Any) -> tuple[float | None, float]:
     return timeout, end - timeout
 
 
+class _EagerJob(job):
+    """`apply()` makes up a new task ID each time that the job around it is delivered."""
+
+    def _keys_within(self, outer: JobKeys | None) -> JobKeys:
+        return PartKeys(outer, self._id) if outer else super()._keys_within(outer)
+
+
 def _begin(task: Any, **signal: object) -> None:
     if task.app not in _keys:
         return
     request, (timeout, grace) = task.request, _timeout_and_grace(task)
     id = request.id if _keys[task.app] else None
+    if id and (replaced := request.get("replaced_task_nesting")):  # `replace()` passes a task's ID on
+        id = f"{id}/{replaced}"
     request.hedgerow_job = stack = contextlib.ExitStack()
     if not request.is_eager:  # a worker's thread may still hold the trace of its last task
         stack.callback(context.detach, context.attach(propagate.extract(request.headers or {})))
-    stack.enter_context(job(task.name, id=id, timeout=timeout, grace=grace, attempt=request.retries or 0))
+    kind = _EagerJob if request.is_eager else job
+    stack.enter_context(kind(task.name, id=id, timeout=timeout, grace=grace, attempt=request.retries or 0))
 
 
 def _end(task: Any, state: str | None, retval: object, **signal: object) -> None:

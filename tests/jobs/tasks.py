@@ -31,6 +31,26 @@ def retried(task, origin, text):
     return answer
 
 
+@app.task(name="replaced", bind=True, default_retry_delay=0)
+def replaced(task, origin, ways):
+    answer = write(origin, "next")
+    if not task.request.retries:
+        raise task.retry()
+    if not ways:
+        return answer
+    rest, other = replaced.si(origin, ways[1:]), time_left.si()
+    return task.replace({"task": rest, "chain": other | rest, "chord": celery.chord([other], rest)}[ways[0]])
+
+
+@app.task(name="applies", bind=True, default_retry_delay=0)
+def applies(task, origin):
+    texts = ["jam", "tea", "tea"] if task.request.retries else ["tea", "tea", "jam"]
+    answers = [retried.apply((origin, text)).get(disable_sync_subtasks=False) for text in texts]
+    if not task.request.retries:
+        raise task.retry()
+    return answers
+
+
 @app.task(name="killed")
 def killed(origin, text, marker):
     answer = write(origin, text)

@@ -72,6 +72,15 @@ async def test_a_task_that_is_retried_writes_once_and_another_task_writes_again(
     assert ledger.writes == ["tea", "tea"]
 
 
+async def test_each_task_that_replaces_another_has_its_own_keys(run, ledger):
+    assert await run("replaced", ledger.address, ["task", "task", "chain", "chord"]) == "entry 5"
+
+
+async def test_tasks_that_are_applied_in_a_task_write_once_whichever_is_retried(run, ledger):
+    assert await run("applies", ledger.address) == ["entry 3", "entry 1", "entry 2"]
+    assert ledger.writes == ["tea", "tea", "jam"]
+
+
 async def test_without_keys_each_retry_writes(tmp_path, ledger):
     with worker(tmp_path, keys=False) as run:
         assert await run("retried", ledger.address, "tea") == "entry 3"

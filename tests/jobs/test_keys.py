@@ -47,6 +47,17 @@ async def test_other_jobs_get_other_keys_and_your_own_key_stays(keyed, witness):
 
 
 @each_protocol
+async def test_a_job_inside_another_derives_its_keys_from_both(keyed, witness):
+    for day, account in [("mon", 1), ("tue", 1), ("mon", 2), ("mon", 1)]:
+        with job("nightly", id=day), job("account", id=account):
+            await keyed().write("fee")
+    for day in ("mon", "tue"):
+        with job("nightly", id=day), hedgerow.detached(), job("account", id=1):
+            await keyed().write("fee")
+    assert keys(witness) == [0, 1, 2, 0, 4, 4]
+
+
+@each_protocol
 async def test_keys_reach_into_protect_and_into_a_job_with_no_id(keyed, witness):
     write = keyed().write
     for each in (write, hedgerow.protect(on=OSError, safety="write")(write), job("step")(write)):

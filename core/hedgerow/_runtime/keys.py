@@ -20,8 +20,9 @@ _TURNED_AWAY = RATE_LIMITED | {503, "UNAVAILABLE"}
 
 
 class JobKeys:
-    def __init__(self, name: str, id: str) -> None:
-        self._job = (name, id)
+    def __init__(self, *job: str) -> None:
+        self.job = job  # the name and ID of each job around it, and then its own
+        self.lent: dict[tuple[str, uuid.UUID], uuid.UUID] = {}  # see `PartKeys`
         self._counts: collections.Counter[bytes] = collections.Counter()
         self._lock = threading.Lock()
 
@@ -31,18 +32,40 @@ class JobKeys:
         """None if it cannot be read or there is no room to count it, since it might get another's key."""
         if content is None:
             return None
-        digest = hashlib.sha256(json.dumps([*self._job, *where]).encode())
+        digest = hashlib.sha256(json.dumps([*self.job, *where]).encode())
         for chunk in content:
             digest.update(chunk)
         request = digest.digest()[:16]
-        has_room = request in self._counts or len(self._counts) < MOST_REQUESTS
-        return DerivedKey(self, request) if has_room else None
+        return DerivedKey(self, request) if self.has_room(request) else None
+
+    def has_room(self, request: bytes) -> bool:
+        return request in self._counts or len(self._counts) < MOST_REQUESTS
 
     def next_key(self, request: bytes) -> uuid.UUID:
         with self._lock:
             self._counts[request] += 1
             count = self._counts[request]
         return uuid.UUID(bytes=hashlib.sha256(b"%b%d" % (request, count)).digest()[:16], version=4)
+
+
+class PartKeys(JobKeys):
+    """For one run of a part of a job, whose ID holds only within one delivery of the whole.
+
+    It borrows the whole job's keys, and each run with that ID borrows the same ones.
+    """
+
+    def __init__(self, whole: JobKeys, id: str) -> None:
+        super().__init__(*whole.job)
+        self._whole, self._id = whole, id
+
+    def has_room(self, request: bytes) -> bool:
+        return len(self._whole.lent) < MOST_REQUESTS and self._whole.has_room(request)
+
+    def next_key(self, request: bytes) -> uuid.UUID:
+        lent, own = self._whole.lent, (self._id, super().next_key(request))
+        if own not in lent:
+            lent[own] = self._whole.next_key(request)
+        return lent[own]
 
 
 class DerivedKey:

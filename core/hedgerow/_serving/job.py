@@ -76,7 +76,8 @@ class job:
                 hop.keys = enclosing.keys
                 hop.add("server", max(enclosing.limit().hard - now, 0.0), now)
                 limit = min(limit, enclosing.limit_for("write", now).hard)
-        hop.keys = JobKeys(self._name, self._id) if self._id else hop.keys
+        if self._id:
+            hop.keys = self._keys_within(hop.keys)
         hop.relays_streams, hop.has_time_to_wait = False, hop.limit().hard < clock.NEVER
         attributes = {"hedgerow.job.attempt": attempt} | ({"hedgerow.job.id": self._id} if self._id else {})
         span = trace.get_tracer(*SCOPE).start_span(self._name)
@@ -91,6 +92,9 @@ class job:
             hop.end(interrupted="error.type" in attributes and hop.time_is_up())
             end_span(span, attributes)
             leave(token)
+
+    def _keys_within(self, outer: JobKeys | None) -> JobKeys:
+        return JobKeys(*(outer.job if outer else ()), self._name, self._id)
 
     def __enter__(self) -> None:
         if self._block is not None:
