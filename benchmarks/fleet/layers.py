@@ -78,7 +78,7 @@ class Fleet(Simulation):
         self.plain_attempt(layer, engine_of(self.routes[layer]), done)
 
     def plain_attempt(self, layer, engine, done):
-        attempt = engine.advance(self.now)
+        attempt = engine.advance(self.now).attempt
 
         def ended(outcome):
             engine.report(attempt, outcome, self.now)
@@ -99,7 +99,10 @@ class Fleet(Simulation):
         self.attempt(layer, Call(self.clients[layer], description, self.sender), done)
 
     def attempt(self, layer, call, done):
-        attempt = call.start_attempt()
+        if (attempt := call.start_attempt()) is None:  # the budget could not pay after all
+            call.result()
+            done(REFUSED)
+            return
 
         def ended(outcome):
             call.end_attempt(attempt, Reply(outcome, types.SimpleNamespace()))
