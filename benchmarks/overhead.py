@@ -46,6 +46,15 @@ STARTED = {
     "hedgerow.attempt.kind": "first",
     "hedgerow.deadline.remaining": 5.0,
     "hedgerow.deadline.source": "call",
+    "hedgerow.deadline.kind": "hard",
+}
+HTTP_STARTED = {
+    "http.request.method": "GET",
+    "server.address": "127.0.0.1",
+    "server.port": 8000,
+    "url.full": "http://127.0.0.1:8000/bare/1",
+    "hedgerow.attempt.number": 1,
+    "hedgerow.attempt.kind": "first",
 }
 OPERATION = {"hedgerow.target": "127.0.0.1:50051"} | dict.fromkeys(
     ("hedgerow.operation", "rpc.method"), STARTED["rpc.method"]
@@ -111,7 +120,9 @@ def httpx_rows(client):
     both = "httpx-retries + instrumentation"
     return [
         Row(client, "traced", "every span sampled", "traced-peer", both),
-        Row(client, "deadline", "the same with a deadline", "traced-peer", f"{both}, with none"),
+        Row(client, "no-call-spans", "the same with call_spans=False", "traced-peer", both),
+        Row(client, "deadline", "every span sampled, with a deadline", "traced-peer", f"{both}, with none"),
+        Row(client, "two-spans", "by hand: two spans", "traced-peer", both),
         Row(client, "untraced", "no SDK", "bare", "the bare call itself"),
         Row(client, "hedging", "no SDK, hedging policy", "bare", "the bare call itself"),
     ]
@@ -137,6 +148,35 @@ async def cpu_per_call(call, asynchronous):
     return (time.process_time() - started) / CALLS * 1e6
 
 
+def by_hand(send, asynchronous, provider, started, call_span=False):
+    """The SDK's share: the spans and headers that a call must have, around a bare `send(headers)`."""
+    tracer = provider.get_tracer("benchmark")
+
+    def begin():
+        outer = tracer.start_span("call") if call_span else None
+        parent, headers = outer and trace.set_span_in_context(outer), {}
+        inner = tracer.start_span("attempt", parent, trace.SpanKind.CLIENT, started)
+        propagate.inject(headers, trace.set_span_in_context(inner))
+        return outer, inner, headers
+
+    def end(outer, inner):
+        inner.set_attributes(ATTEMPT_ENDED), inner.end()
+        if outer:
+            outer.set_attributes(CALL_ENDED), outer.end()
+
+    def blocking():
+        outer, inner, headers = begin()
+        send(headers)
+        end(outer, inner)
+
+    async def awaiting():
+        outer, inner, headers = begin()
+        await send(headers)
+        end(outer, inner)
+
+    return awaiting if asynchronous else blocking
+
+
 def grpc_calls(address, asynchronous):
     provider, sampling = sdk(), sdk(share=0.01)
     meters = MeterProvider([InMemoryMetricReader()], shutdown_on_exit=False)
@@ -158,33 +198,8 @@ def grpc_calls(address, asynchronous):
 
     bare, method = reader(plain()), WitnessStub(plain()).Read
 
-    def by_hand(provider, call_span=False):
-        """The SDK's share: the spans and headers that a call must have, around a bare one."""
-        tracer = provider.get_tracer("benchmark")
-
-        def begin():
-            outer = tracer.start_span("call") if call_span else None
-            parent, headers = outer and trace.set_span_in_context(outer), {"x-request-timeout-ms": "4999"}
-            inner = tracer.start_span("attempt", parent, trace.SpanKind.CLIENT, STARTED)
-            propagate.inject(headers, trace.set_span_in_context(inner))
-            return outer, inner, tuple(headers.items())
-
-        def end(outer, inner):
-            inner.set_attributes(ATTEMPT_ENDED), inner.end()
-            if outer:
-                outer.set_attributes(CALL_ENDED), outer.end()
-
-        def blocking():
-            outer, inner, metadata = begin()
-            bare(metadata=metadata)
-            end(outer, inner)
-
-        async def awaiting():
-            outer, inner, metadata = begin()
-            await bare(metadata=metadata)
-            end(outer, inner)
-
-        return awaiting if asynchronous else blocking
+    def send(headers):
+        return bare(metadata=(("x-request-timeout-ms", "4999"), *headers.items()))
 
     meter = meters.get_meter("benchmark")
     recordings = [(meter.create_histogram(name).record, labels) for name, labels in DURATIONS.items()]
@@ -205,9 +220,9 @@ def grpc_calls(address, asynchronous):
         "sampled": reader(intercept(plain(), tracer_provider=sampling)),
         "metrics": reader(intercept(plain(), tracer_provider=sampling, meter_provider=meters)),
         "sampled-peer": retrying(reader(instrumented(sampling))),
-        "two-spans": by_hand(provider, call_span=True),
-        "one-span": by_hand(provider),
-        "sampled-span": by_hand(sampling),
+        "two-spans": by_hand(send, asynchronous, provider, STARTED, call_span=True),
+        "one-span": by_hand(send, asynchronous, provider, STARTED),
+        "sampled-span": by_hand(send, asynchronous, sampling, STARTED),
         "future": lambda: method.future(NOTE, timeout=5).result(),
         "untraced": reader(intercept(plain())),
         "untraced-peer": retrying(reader(plain())),
@@ -225,12 +240,17 @@ def httpx_calls(address, asynchronous):
     clients = {
         "bare": client(),
         "traced": hedgerow_http.intercept_client(client(), tracer_provider=provider),
+        "no-call-spans": hedgerow_http.intercept_client(client(), tracer_provider=provider, call_spans=False),
         "deadline": hedgerow_http.intercept_client(client(), Policy(timeout=5), tracer_provider=provider),
         "traced-peer": client(transport=httpx_retries.RetryTransport(traced)),
         "untraced": hedgerow_http.intercept_client(client()),
         "hedging": hedgerow_http.intercept_client(client(), NEVER_HEDGES),
     }
-    return {name: functools.partial(each.get, f"http://{address}/bare/1") for name, each in clients.items()}
+    calls = {name: functools.partial(each.get, f"http://{address}/bare/1") for name, each in clients.items()}
+    calls["two-spans"] = by_hand(
+        lambda headers: calls["bare"](headers=headers), asynchronous, provider, HTTP_STARTED, call_span=True
+    )
+    return calls
 
 
 def asgi_costs(address):

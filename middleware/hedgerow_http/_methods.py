@@ -18,6 +18,7 @@ _KNOWN = frozenset(
 _UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # At least 20 characters, with a letter and a digit among them.
 _TOKEN = re.compile(f"(?=.{{20}})(?=.*[a-z])(?=.*[0-9])(?!{_UUID}$)", re.IGNORECASE | re.DOTALL)
+_LONG_SEGMENT = re.compile("[^/]{20,}")
 
 
 def span_name(method: str, route: str | None = None) -> str:
@@ -33,7 +34,7 @@ def method_attributes(method: str) -> dict[str, object]:
 
 def redacted_path(path: str) -> str:
     """A path without the segments that look like tokens, as a webhook's or a reset link's do."""
-    return "/".join("REDACTED" if _TOKEN.match(unquote(part)) else part for part in path.split("/"))
+    return _LONG_SEGMENT.sub(lambda part: "REDACTED" if _TOKEN.match(unquote(part[0])) else part[0], path)
 
 
 def redacted(query: str) -> str:

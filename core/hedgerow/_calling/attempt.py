@@ -55,9 +55,9 @@ class LiveAttempt:
             if state.previous:
                 headers[wire.PREVIOUS_ATTEMPTS] = str(state.previous)
             # Without an SDK nobody has asked for baggage, unless the policy does.
-            by_default = call.route.policy.baggage is None and self.context is not None
-            send_baggage = call.route.baggage if by_default else bool(call.route.policy.baggage)
-            if inject_trace(headers, self.context, send_baggage) and by_default:
+            asked, traced = call.route.policy.baggage, self.context
+            send_baggage = call.route.baggage if traced is not None else bool(asked)
+            if inject_trace(headers, traced, send_baggage) and traced is not None and asked is None:
                 log.held_back_baggage(call.subject())
         return headers
 

@@ -169,14 +169,13 @@ class Call(CallRecord, Generic[AnySender]):
         if not attempt.abandoned:
             attempt.cancellers = ()  # they refer to it, and only the cycle collector would free the call
         if isinstance(result, Reply):
-            attempt.reply = result
+            attempt.reply, streaming = result, result.streaming
         else:
-            attempt.error = result.error
+            attempt.error, streaming = result.error, False
         if outcome.result != "ok":
             self.refresh()
-        streaming = isinstance(result, Reply) and result.streaming
-        now, may_resend = clock.now(), engine.replayable and engine.running == [attempt.state]
-        if self._derived is not None and may_resend and self._derived.moves_on(outcome):
+        now, key = clock.now(), self._derived
+        if key and engine.replayable and engine.running == [attempt.state] and key.moves_on(outcome):
             self._take_key()
             engine.report_old_answer(attempt.state, outcome, now)
         else:

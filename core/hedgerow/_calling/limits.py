@@ -69,7 +69,8 @@ class Limits:
 
     def sooner(self) -> tuple[float, Source, str]:
         """The deadline that spans and `explain` show, with its source, and whether it is hard or soft."""
-        return self.current._replace(hard=self.deadline, source=self.source).sooner()
+        _, _, soft, soft_source = self.current
+        return (soft, soft_source, "soft") if soft < self.deadline else (self.deadline, self.source, "hard")
 
     @property
     def wait_allowance(self) -> float:

@@ -1,18 +1,18 @@
-"""The metrics of one call. Each is recorded in the context of its span, which an exemplar then names."""
+"""The metrics of calls. Each is recorded in the context of its span, which an exemplar then names."""
 
 from hedgerow._base import clock
 from hedgerow._base.outcome import Outcome, StopReason
 from hedgerow._calling import endings
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.record import CallRecord
+from hedgerow._calling.route import Route
 from hedgerow._telemetry.labels import OTHER, Labels
 from hedgerow._telemetry.metrics import Metrics
 from hedgerow._telemetry.providers import result_attributes
 
 
-class CallMetrics:
-    def __init__(self, call: CallRecord, metrics: Metrics) -> None:
-        route = call.route
+class RouteMetrics:
+    def __init__(self, route: Route, metrics: Metrics) -> None:
         self._metrics = metrics
         self._operation = {"hedgerow.target": route.target.name, "hedgerow.operation": route.name}
         if route.operation.protocol == "grpc":
@@ -21,6 +21,7 @@ class CallMetrics:
         metrics.gauges.targets.add(self._labels["hedgerow.target"])
         if route.operation.replicas is not None:
             metrics.gauges.replica_sets[route.operation.replicas] = route.target.name
+        metrics.of_route[route] = self
 
     def attempt_ended(self, call: CallRecord, attempt: LiveAttempt, outcome: Outcome) -> None:
         metrics, state, now, within = self._metrics, attempt.state, clock.now(), attempt.context
@@ -33,9 +34,8 @@ class CallMetrics:
             "hedgerow.attempt.outcome": endings.outcome_name(outcome),
         }
         metrics.attempts.add(1, self._labels | kind, within)
-        labels = (
-            metrics.target_labels(self._operation | {"hedgerow.replica": attempt.replica}) | kind | result
-        )
+        where = metrics.target_labels(self._operation | {"hedgerow.replica": attempt.replica})
+        labels = {**where, **kind, **result}
         if source := endings.timeout_source(call, state, outcome, now):
             labels["hedgerow.deadline.source"] = source
         if labels["hedgerow.replica"] != OTHER and not metrics.replica_series.admits(tuple(labels.values())):
@@ -54,7 +54,7 @@ class CallMetrics:
         metrics, engine, route, own = self._metrics, call.engine, call.route, self._labels
         within = call.context
         failure = {} if reason == "ok" else self._bounded(endings.call_failure(call, reason, outcome, error))
-        ending = own | failure | {"hedgerow.call.stop_reason": reason}
+        ending = {**own, **failure, "hedgerow.call.stop_reason": reason}
         metrics.call_duration.record(seconds, ending, within)
         if route.operation.protocol == "grpc":
             result = result_attributes(

@@ -43,11 +43,15 @@ class CallRecord:
 
     def refresh(self) -> None:
         """An inherited deadline may have lapsed or turned soft, and the default one may be paused."""
-        if self.limits.may_move:
-            for attempt in tuple(self.engine.running):
-                self._paused = max(self._paused, attempt.paused_for(clock.now()))
-            self.limits.update(self._paused)
+        if not self.limits.may_move:
+            return
+        paused = self._paused
+        for attempt in tuple(self.engine.running):
+            paused = max(paused, attempt.paused_for(clock.now()))
+        if self.hop is not None or paused > self._paused:
+            self.limits.update(paused)
             self.engine.move_deadline(self.limits.deadline, self.limits.body_deadline)
+            self._paused = paused
 
     def falls_back(self) -> bool:
         """Once the engine has finished: whether the policy's fallback answers the call."""

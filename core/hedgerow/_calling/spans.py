@@ -12,11 +12,9 @@ from hedgerow._base.outcome import Outcome, Status, StopReason
 from hedgerow._calling import endings
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.automatic import ALREADY_TRACED
-from hedgerow._calling.meters import CallMetrics
+from hedgerow._calling.meters import RouteMetrics
 from hedgerow._calling.record import CallRecord
 from hedgerow._telemetry.providers import Protocol, Telemetry, end_span, result_attributes
-
-_CLIENT = trace.SpanKind.CLIENT
 
 
 @functools.lru_cache(512)
@@ -29,13 +27,13 @@ class CallTelemetry:
     _dropped = False  # it has its own, which is not
     # With `call_spans=False`, the attempt that is the last so far stays open for the call's attributes.
     _last: tuple[trace.Span, dict[str, Any], int] | None = None
-    _metrics: CallMetrics | None = None
+    _metrics: RouteMetrics | None = None
 
     def __init__(self, call: CallRecord, telemetry: Telemetry, now: float) -> None:
         self._tracer = tracer = telemetry.tracer
         self._started = now
-        if telemetry.metrics is not None:
-            self._metrics = CallMetrics(call, telemetry.metrics)
+        if (metrics := telemetry.metrics) is not None:
+            self._metrics = metrics.of_route.get(call.route) or RouteMetrics(call.route, metrics)
         if tracer is not None:
             self._parent = context.get_current()  # the SDK would look it up three times
             if call.client.call_spans:
@@ -60,7 +58,7 @@ class CallTelemetry:
         attributes = call.sender.describe(attempt.replica, attempt.number)
         if self._span is not None:
             _add_start(attributes, call, attempt)
-        span = self._tracer.start_span(name, self._parent, _CLIENT, attributes)
+        span = self._tracer.start_span(name, self._parent, trace.SpanKind.CLIENT, attributes)
         attempt.context = trace.set_span_in_context(span, self._parent)
         if call.client.automatic:
             attempt.context = context.set_value(ALREADY_TRACED, True, attempt.context)
@@ -109,8 +107,7 @@ class CallTelemetry:
             span = self._tracer.start_span("call " + call.route.name, self._parent, start_time=began)
             call.context = trace.set_span_in_context(span, self._parent)
         if self._metrics is not None:
-            seconds = clock.now() - self._started
-            self._metrics.call_ended(call, seconds, reason, outcome, error, fell_back)
+            self._metrics.call_ended(call, clock.now() - self._started, reason, outcome, error, fell_back)
         if span is not None:
             end_span(span, _ending(call, reason, outcome, error, fell_back))
         elif self._last is not None:

@@ -1,5 +1,6 @@
 """A bound on the label sets of metrics, since an SDK keeps each one for ever."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ OTHER = "_OTHER"
 _CLOSED = ("rpc.system.name", "http.request.method", "url.scheme")
 _OPERATION = ("rpc.method", "http.route", "hedgerow.target", "hedgerow.operation")
 _ADDRESS = ("server.address", "server.port", "hedgerow.replica")
+_NAMES = (*_OPERATION, *_ADDRESS, *_CLOSED)
 
 
 class Bounded:
@@ -27,11 +29,9 @@ class Bounded:
         self._seen: set[object] = set()
 
     def admits(self, value: object) -> bool:
-        if value not in self._seen:
-            if len(self._seen) >= self._limit:
-                return False
+        if len(self._seen) < self._limit:
             self._seen.add(value)
-        return True
+        return value in self._seen
 
 
 class LabelTable:
@@ -40,18 +40,20 @@ class LabelTable:
     def __init__(self, addresses: int = LABEL_SETS) -> None:
         self._operations = Bounded(LABEL_SETS)
         self._addresses = Bounded(addresses)
+        self._labels = functools.lru_cache(LABEL_SETS + addresses)(self._work_out)
 
     def __call__(self, attributes: Mapping[str, Any]) -> Labels:
-        """The span attributes that may label a metric. Once the table is full, new values are `_OTHER`."""
-        labels = {name: attributes[name] for name in _OPERATION if name in attributes}
-        operation = tuple(labels.values())
-        if not (known := self._operations.admits(operation)):
-            labels = dict.fromkeys(labels, OTHER)
-        if address := {name: attributes[name] for name in _ADDRESS if name in attributes}:
-            if not (known and self._addresses.admits((*operation, *address.values()))):
-                address = {name: OTHER for name in address if name != "server.port"}
-            labels |= address
-        for name in _CLOSED:
-            if name in attributes:
-                labels[name] = attributes[name]
+        """The span attributes that may label a metric, in a dict that is shared and must not be changed."""
+        return self._labels(*map(attributes.get, _NAMES))
+
+    def _work_out(self, *values: object) -> Labels:
+        """Once the table is full, new values are `_OTHER`."""
+        labels = {name: value for name, value in zip(_NAMES, values, strict=True) if value is not None}
+        operation = {name: labels[name] for name in _OPERATION if name in labels}
+        address = {name: labels[name] for name in _ADDRESS if name in labels}
+        if not (known := self._operations.admits(tuple(operation.values()))):
+            labels |= dict.fromkeys(operation, OTHER)
+        if address and not (known and self._addresses.admits((*operation.values(), *address.values()))):
+            labels |= dict.fromkeys(address, OTHER)
+            labels.pop("server.port", None)
         return labels

@@ -1,7 +1,9 @@
 """The metric instruments of one provider."""
 
 import functools
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from opentelemetry.metrics import Histogram, MeterProvider
 
@@ -30,6 +32,7 @@ class Metrics:
         self.error_types = Bounded(LABEL_SETS)
         self.replica_series = Bounded(REPLICA_SERIES)
         self.gauges = Gauges(meter)
+        self.of_route: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()  # `RouteMetrics`
 
         self.rpc_client = seconds("rpc.client.call.duration", "gRPC calls, with all attempts", _BUCKETS)
         self.http_client = seconds("http.client.request.duration", "HTTP attempts", _BUCKETS)

@@ -39,7 +39,8 @@ def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: 
     """`traced` holds the attempt's span. Without an SDK there is none. Say whether baggage was held back."""
     if not (current := traced or context.get_current()):
         return False
-    carried, offered = baggage.get_all(current), dict[str, str]()
+    carried = baggage.get_all(current)
+    offered: dict[str, str] = {}
     with contextlib.suppress(ValueError):  # such as text that cannot be encoded
         # The trace goes first, so that baggage cannot crowd it out.
         propagate.inject(offered, baggage.clear(current) if carried else current)

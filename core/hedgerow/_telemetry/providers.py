@@ -26,30 +26,25 @@ class Telemetry:
         check_kind("meter_provider", meter_provider, metrics.MeterProvider)
         self._tracer_provider = tracer_provider
         self._meter_provider = meter_provider
-        self._globals_seen: object = None
+        self._providers_seen: object = None
         self._look_again_at = -math.inf
-        self._active = False
         self.tracer: trace.Tracer | None = None
         self.metrics: Metrics | None = None
 
     def active(self) -> bool:
         """Bring `tracer` and `metrics` up to date, and say whether there is either."""
         # The getters search the environment while no provider is set, so they are asked only now and then.
-        if (now := clock.real_now()) < self._look_again_at:
-            return self._active
-        current = (trace.get_tracer_provider(), metrics.get_meter_provider())
-        self._look_again_at = now + _LOOK_EVERY
-        if current != self._globals_seen:
+        if (now := clock.real_now()) >= self._look_again_at:
             tracers = self._tracer_provider or trace.get_tracer_provider()
-            if not isinstance(tracers, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-                self.tracer = tracers.get_tracer(*SCOPE)
             meters = self._meter_provider or metrics.get_meter_provider()
-            # The API's own providers, the placeholder and the no-op, record nothing.
-            if not type(meters).__module__.startswith("opentelemetry.metrics."):
-                self.metrics = metrics_of(meters)
-            self._active = self.tracer is not None or self.metrics is not None
-            self._globals_seen = current
-        return self._active
+            if (tracers, meters) != self._providers_seen:
+                if not isinstance(tracers, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+                    self.tracer = tracers.get_tracer(*SCOPE)
+                # The API's own providers, the placeholder and the no-op, record nothing.
+                if not type(meters).__module__.startswith("opentelemetry.metrics."):
+                    self.metrics = metrics_of(meters)
+            self._providers_seen, self._look_again_at = (tracers, meters), now + _LOOK_EVERY
+        return self.tracer is not None or self.metrics is not None
 
 
 def result_attributes(protocol: Protocol, status: Status | None, error_type: str | None) -> dict[str, Any]:

@@ -55,7 +55,9 @@ class Endpoint(NamedTuple):
     @staticmethod
     def of(method: str, url: str) -> "Endpoint":
         parts = urllib.parse.urlsplit(url)
-        return Endpoint(method, Origin.of(parts.scheme, parts.hostname, parts.port), parts.path or "/")
+        cached = Origin.parse(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}")
+        origin = cached or Origin.of(parts.scheme, parts.hostname, parts.port)
+        return Endpoint(method, origin, parts.path or "/")
 
     def decoded(self) -> "Endpoint":
         return self._replace(path=urllib.parse.unquote(self.path))

@@ -4,9 +4,9 @@ import contextlib
 import datetime
 import functools
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from hedgerow import CircuitOpen, DeadlineExceeded, Policy
 from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, OwnError, Reply, blend
@@ -27,8 +27,6 @@ from hedgerow_http._httpx.internals import http2, pool
 if TYPE_CHECKING:
     from httpx import URL, AsyncClient, Client, Request, Response
 
-_Result = TypeVar("_Result")
-
 _TIMEOUTS = {"queued": "PoolTimeout", "connecting": "ConnectTimeout"}
 # httpcore lets some errors of these libraries through unwrapped.
 _BELOW_HTTPCORE = ("h2", "anyio")
@@ -39,10 +37,6 @@ def _endpoint(request: "Request") -> tuple[Endpoint, str]:
     path, _, query = url.raw_path.decode("ascii").partition("?")
     origin = Origin.of(url.scheme, url.raw_host.decode("ascii"), url.port)
     return Endpoint(request.method, origin, path), query
-
-
-def _as_it_is(awaitable: Awaitable[_Result]) -> Awaitable[_Result]:
-    return awaitable
 
 
 class _Intercepted:
@@ -225,9 +219,10 @@ class _AsyncSender(_Sender, AsyncSender):
     async def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.HttpcoreProgress(attempt), None
         transport, request = self.prepare(progress, await self._signed_afresh(attempt))
-        guard: Callable[[Awaitable[Any]], Awaitable[Any]] = _as_it_is
-        if self._shared.watch(transport)[1]:
-            guard = functools.partial(http2.cancelled_only_in_waits, progress.connection)
+        _, may_multiplex = self._shared.watch(transport)
+
+        def guard(step: Any) -> Any:
+            return http2.cancelled_only_in_waits(progress.connection, step) if may_multiplex else step
 
         async def exchange() -> "Response":
             nonlocal body

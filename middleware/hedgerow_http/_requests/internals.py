@@ -13,11 +13,12 @@ from hedgerow_http._client.progress import current_progress
 from hedgerow_http._urllib3.internals import Urllib3Progress, watch_pool
 
 
-def watch(adapter: object) -> bool:
+def watch(adapter: object, progress: Urllib3Progress) -> bool:
     """Have the adapter's pools report to the current attempt. False if they cannot, or it has none."""
     if not isinstance(adapter, requests.adapters.HTTPAdapter):
         return False
-    wrap(adapter, "build_connection_pool_key_attributes", _pool_key, weak=True)
+    if progress.server_name:
+        wrap(adapter, "build_connection_pool_key_attributes", _pool_key, weak=True)
     if watched := repairs.works("urllib3 pool") and repairs.works("requests adapters"):
         wrap(adapter, "get_connection_with_tls_context", _find_pool, weak=True)
     return watched

@@ -1,6 +1,5 @@
 """The adapter for `requests.Session`."""
 
-import contextlib
 import contextvars
 import math
 import urllib.parse
@@ -107,8 +106,8 @@ class _Sender(HttpSender, BlockingSender):
         request = self._request.copy()
         if progress.attempt.number > 1 and self.signed:
             self._sign_afresh(request)
-        for name in self.stale_headers:
-            request.headers.pop(name, None)
+        for name in [name for name in request.headers if name.lower() in self.stale_headers]:
+            del request.headers[name]
         request.headers.update(self.begin(progress))
         origin, replica = self.endpoint.origin, self.replica_of(progress.attempt.replica)
         if replica != origin:
@@ -133,9 +132,8 @@ class _Sender(HttpSender, BlockingSender):
         progress, response, streaming, error_body = Urllib3Progress(attempt), None, False, b""
         adapter, request = self._prepare(progress)
         # Many adapters put a default of their own in place of None, or expect the caller's number.
-        timeout = (
-            self._options.get("timeout") if internals.watch(adapter) else self._timeout(attempt.time_left())
-        )
+        watched = internals.watch(adapter, progress)
+        timeout = self._options.get("timeout") if watched else self._timeout(attempt.time_left())
         progress.step_limit = self._step_limit
         progress.deadline = deadline = SocketDeadline(attempt.time_left)
         attempt.on_cancel(deadline.expire)
@@ -299,7 +297,7 @@ def intercept(session: requests.Session, settings: Settings) -> HttpClient:
     for adapter in session.adapters.values():
         _refuse_own_retries(adapter, ours)
     vars(session)["_hedgerow"] = ours
-    with contextlib.suppress(KeyError):
+    if "send" in vars(session):
         vars(session)["_hedgerow_own_send"] = vars(session).pop("send")
     plain: type = type(session)
     session.__class__ = mixed(_Session, plain)

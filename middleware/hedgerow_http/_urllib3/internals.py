@@ -44,7 +44,8 @@ def watch_pool(pool: object) -> None:
     if isinstance(pool, urllib3.HTTPConnectionPool):
         wrap(pool, "_put_conn", _put_connection, weak=True)
         wrap(pool, "_get_conn", _get_connection, weak=True)
-        wrap(pool, "urlopen", _open, weak=True)
+        if (progress := _progress()) and progress.step_limit:
+            wrap(pool, "urlopen", _open, weak=True)
 
 
 def _open(pool: object, urlopen: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
