@@ -61,6 +61,13 @@ async def test_baggage_leaves_for_an_outside_host_only_when_asked(adapter, conne
     assert caplog.text.count("Policy(baggage=True)") == 1
 
 
+async def test_baggage_that_the_caller_put_on_the_request_is_kept(connect, witness):
+    with called_with(baggage=EMAIL):
+        await connect(Policy(baggage=True)).read(headers={"baggage": "plan=gold"})
+    sent = witness.arrivals[0].headers
+    assert sent["baggage"] == "plan=gold" and "traceparent" in sent
+
+
 @pytest.mark.parametrize("adapter", ["requests"])
 async def test_a_replica_is_an_inside_host(connect, witness, vendor):
     with called_with(baggage=EMAIL):

@@ -59,6 +59,8 @@ class LiveAttempt:
             send_baggage = call.route.baggage if traced is not None else bool(asked)
             if inject_trace(headers, traced, send_baggage) and traced is not None and asked is None:
                 log.held_back_baggage(call.subject())
+            if "baggage" in headers and "baggage" in call.sender.request_headers():
+                del headers["baggage"]  # the caller's own stays
         return headers
 
     def delegate_timeout(self) -> float | None:
