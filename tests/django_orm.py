@@ -72,6 +72,21 @@ with pytest.raises(DeadlineExceeded, match="before the statement was sent"), dea
 with deadline(10):
     assert sorted(note.n for note in Note.objects.iterator()) == [1, 2, 3]
 
+# Each fetch gets the limit of its own moment, and a block that has ended leaves none.
+with transaction.atomic():
+    notes = Note.objects.extra(select={"shown": "current_setting('statement_timeout')"}).iterator(1)
+    with deadline(10):
+        assert next(notes).shown != "0"
+    with connection.connection.cursor() as raw:
+        raw.execute(LIMIT)
+        assert raw.fetchone() == (0,)
+    assert [note.shown for note in notes] == ["0", "0"]
+    with connection.chunked_cursor() as cursor, deadline(10):
+        cursor.execute(LIMIT)
+        assert [0 < row[0] < 10_000 for row in cursor] == [True]
+with pytest.raises(DeadlineExceeded), transaction.atomic(), deadline(0.2):
+    list(Note.objects.extra(where=SLOW).iterator())
+
 # Django's own error for a broken transaction stays.
 with pytest.raises(transaction.TransactionManagementError), deadline(10), transaction.atomic():
     with pytest.raises(django.db.IntegrityError):

@@ -155,6 +155,28 @@ async def test_the_other_ways_to_run_a_statement(connection, database):
     assert await run(connection, LIMIT) == 0
 
 
+@pytest.mark.parametrize("autocommit", [False])
+async def test_a_fetch_or_an_unseen_cursor_never_gets_an_earlier_limit(connection):
+    is_async = isinstance(connection, psycopg.AsyncConnection)
+    raw = (psycopg.AsyncClientCursor if is_async else psycopg.ClientCursor)(connection)
+    async with entered(connection.cursor("named")) as named:
+        with deadline(10):
+            await done(
+                named.execute("SELECT current_setting('statement_timeout') FROM generate_series(1, 7)")
+            )
+        assert await run(raw, LIMIT) == 0 and await done(named.fetchone()) == ("0",)
+        with handler("read"):
+            await run(connection, LIMIT)
+        assert await done(named.fetchmany(size=1)) == [("0",)]
+        named.itersize = 2
+        with deadline(10):
+            rows = [row async for row in named] if is_async else list(named)
+        assert len(rows) == 5 and ("0",) not in rows and await run(raw, LIMIT) == 0
+        await done(named.execute("SELECT pg_sleep(30)"))
+        with pytest.raises(DeadlineExceeded), deadline(0.2):
+            await done(named.fetchall())
+
+
 async def test_a_stream_that_is_left_early_keeps_its_write(connection, database):
     with deadline(10):
         rows = connection.cursor().stream(f"{INSERT} RETURNING n")

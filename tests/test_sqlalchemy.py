@@ -25,7 +25,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import greenlet_spawn
 
 import hedgerow
-from hedgerow import ConfigError, DeadlineExceeded, deadline, testing
+from hedgerow import ConfigError, DeadlineExceeded, deadline, job, testing
 from hedgerow.adapter import Request, Server
 from hedgerow.sqlalchemy import intercept_engine
 from hedgerow_http import HedgerowMiddleware
@@ -454,18 +454,52 @@ def test_a_lost_connection_is_still_noticed(engine, postgres):
         assert caught.value.connection_invalidated
 
 
-@pytest.mark.parametrize(("isolation", "bare", "extra"), [("READ COMMITTED", 5, 4), ("AUTOCOMMIT", 3, 9)])
+@pytest.mark.parametrize(
+    ("isolation", "bare", "extra"), [("READ COMMITTED", 5, (4, 7)), ("AUTOCOMMIT", 3, (9, 9))]
+)
 @on_every_driver
 def test_round_trips(engine, postgres, bare, extra):
-    def received(seconds):
+    def received(block):
         before = postgres.log.read_text().count("LOG:")
-        with engine.begin() as connection, deadline(seconds):
+        with engine.begin() as connection, block:
             for _ in range(3):
                 run(connection, "SELECT 1")
         return postgres.log.read_text().count("LOG:") - before
 
-    received(20)
-    assert received(None) == bare == received(20) - extra
+    received(deadline(20))
+    assert received(deadline(None)) == bare
+    assert (received(handler("read")) - bare, received(deadline(20)) - bare) == extra
+
+
+@on_every_driver
+def test_the_users_later_listeners_still_run(engine):
+    seen = []
+    with engine.connect() as connection, deadline(10):
+        sa.event.listen(engine, "do_execute", lambda cursor, sql, *rest: seen.append(sql))
+        assert 0 < connection.execute(sa.text(LIMIT)).scalar() < 10_000 and seen == [LIMIT]
+
+
+@on_every_driver
+def test_the_first_fetch_of_a_server_side_cursor(engine):
+    with engine.connect() as connection:
+        with pytest.raises(DeadlineExceeded), deadline(0.3):
+            connection.execute(sa.text("SELECT pg_sleep(30)").execution_options(yield_per=1))
+        connection.rollback()
+        assert run(connection, LIMIT) == 0
+
+
+@pytest.mark.parametrize("block", [lambda: deadline(10), lambda: job("step", timeout=10)])
+@on_every_driver
+def test_a_block_that_has_ended_limits_no_fetch_and_no_raw_statement(engine, block):
+    limits = "SELECT current_setting('statement_timeout') FROM generate_series(1, 300)"
+    with engine.connect() as connection:
+        with block():
+            rows = connection.execute(sa.text(limits).execution_options(yield_per=100)).scalars()
+            assert next(rows) != "0"
+        with contextlib.closing(connection.connection.cursor()) as raw:
+            raw.execute(LIMIT)
+            assert raw.fetchone()[0] == 0
+        assert list(rows)[-1] == "0"
 
 
 @on_every_driver

@@ -69,7 +69,7 @@ def _run(options: argparse.Namespace) -> int:
             return 2
         variables["HEDGEROW_POLICY"] = os.path.abspath(path)  # a child may run in another folder
     try:
-        replace_process(options.command, environment("hedgerow:instrument", **variables))
+        replace_process(options.command, environment("hedgerow._instrument:at_startup", **variables))
     except OSError as error:
         print(f"hedgerow: {options.command[0]}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does

@@ -1,9 +1,9 @@
 """`instrument`: replaces the constructors of client libraries with ones that intercept what they make."""
 
 import functools
-import importlib
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from types import FrameType, ModuleType
@@ -38,6 +38,7 @@ _CREDENTIALS = ("botocore.credentials", "botocore.tokens", "google.auth.", "goog
 # These make a client on behalf of their caller.
 _GO_BETWEENS = ("botocore.", "httpx.", "httpx2.", "requests.", "opentelemetry.instrumentation.", "wrapt.")
 _KEPT_KINDS = 100
+_resolve = functools.cache(pkgutil.resolve_name)
 _POLICIES = {own_retries: Automatic(own_retries=own_retries) for own_retries in (False, True)}
 
 # What was replaced: its holder and name, the original, and ours.
@@ -60,6 +61,15 @@ def instrument(policy: Policies = None) -> None:
     before, instrumentation.source = instrumentation.source, source
     if before is None:
         _imports.start()
+
+
+def at_startup() -> None:
+    """For `hedgerow run`. It has checked the file, which may have broken since."""
+    try:
+        instrument()
+    except (ConfigError, OSError) as error:
+        logging.getLogger("hedgerow").error("%s; this process gets the default policy until it ends", error)
+        instrument({})
 
 
 def uninstrument() -> None:
@@ -103,19 +113,13 @@ def _intercepting(make: Callable[..., Any], initializes: bool, adapter: str) -> 
             if instrumentation.source is not None and _is_wanted(client, sys._getframe(1)):
                 # A channel whose options hold a service config may retry, and nothing else tells of it.
                 own_retries = adapter == _GRPC and "retryPolicy" in repr((args, kwargs))
-                _intercept(client, _function(adapter), _POLICIES[own_retries])
+                _intercept(client, _resolve(adapter), _POLICIES[own_retries])
         except Exception as error:
             reason = str(error) if isinstance(error, ConfigError | ImportError) else repr(error)
             _leave(f"{type(client).__module__}.{type(client).__name__}", reason, logging.WARNING)
         return made
 
     return intercepting
-
-
-@functools.cache
-def _function(name: str) -> Any:
-    module, function = name.split(":")
-    return getattr(importlib.import_module(module), function)
 
 
 def _is_wanted(client: object, frame: FrameType | None) -> bool:

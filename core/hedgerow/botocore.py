@@ -27,6 +27,7 @@ with needs_extra("botocore"):
     from botocore.client import BaseClient
 
     from hedgerow_http._botocore import internals
+    from hedgerow_http._client.patching import wrap
 
 __all__ = ["intercept_client"]
 
@@ -169,6 +170,16 @@ def _abandon(context: dict[str, Any], **event: object) -> None:
         call.abandon()
 
 
+def _download(client: object, download: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """boto3 retries any timeout in a download, and then raises an error of its own around the last."""
+    try:
+        return download(*args, **kwargs)
+    except Exception as error:
+        if isinstance(last := getattr(error, "last_exception", None), DeadlineExceeded):
+            raise last from None
+        raise
+
+
 def intercept_client(
     client: AnyClient,
     policy: Policies = None,
@@ -202,5 +213,8 @@ def intercept_client(
         events.register("after-call-error", _abandon)
         events.emit = functools.partial(_emit, events.emit)
         internals.hold_to_deadlines(client)
+    for name in ("download_file", "download_fileobj"):
+        if hasattr(client, name):
+            wrap(client, name, _download)
     vars(client).update(_hedgerow=ours, _hedgerow_describe=functools.partial(_describe, client))
     return client

@@ -1,10 +1,11 @@
 """Make the ambient deadline bound each PostgreSQL statement of Django's ORM."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hedgerow._base.errors import ConfigError, needs_extra
-from hedgerow._sql.limits import SHOW, Session, Transaction, blocking
+from hedgerow._sql.limits import SHOW, Fetches, Session, Transaction, blocking
 from hedgerow._sql.statements import Statement, text_of
 
 with needs_extra("django"):
@@ -42,12 +43,23 @@ class _Wrapper(Session):
         # Not `on_commit`, which needs `atomic`, and whose callbacks users' tests count.
         self._commit, connection.commit = connection.commit, self.commit
 
-    def __call__(self, execute: Callable[..., Any], sql: Any, parameters: Any, *rest: Any) -> Any:
+    def __call__(
+        self, execute: Callable[..., Any], sql: Any, parameters: Any, many: bool, context: Any
+    ) -> Any:
         self._connection.validate_no_broken_transaction()
-        with self._connection.wrap_database_errors:
+        with self._running(sql, parameters):
+            result = execute(sql, parameters, many, context)
+        if getattr(cursor := context["cursor"].cursor, "name", None) and not isinstance(cursor, Fetches):
+            context["cursor"].cursor = Fetches(cursor, self._running)
+        return result
+
+    @contextlib.contextmanager
+    def _running(self, sql: Any = "FETCH", parameters: Any = None) -> Iterator[None]:
+        errors = self._connection.wrap_database_errors
+        with errors:
             statement = Statement(text_of(sql, self._connection.connection), parameters)
-        with blocking(self._transaction.running(self, statement)):
-            return execute(sql, parameters, *rest)
+        with blocking(self._transaction.running(self, statement)), errors:
+            yield
 
     def commit(self) -> None:
         if self.in_transaction():

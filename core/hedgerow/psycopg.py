@@ -6,13 +6,14 @@ The connection and its cursors become subclasses that override only public metho
 import asyncio
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar
 
 from hedgerow._base.errors import ConfigError, needs_extra
-from hedgerow._sql.limits import SHOW, Session, Transaction, blocking
+from hedgerow._sql.limits import END, FETCHES, SHOW, Session, Transaction, blocking, pages
 from hedgerow._sql.statements import Statement, text_of
 
 with needs_extra("psycopg"):
@@ -36,13 +37,9 @@ def intercept_connection(connection: _AnyConnection) -> _AnyConnection:
         # Not its repr, as a URL given by mistake holds a password.
         raise ConfigError(f"connection must be one of psycopg 3, not a {type(connection).__name__}")
     if not isinstance(connection, _Connection | _AsyncConnection):
-        is_async = isinstance(connection, AsyncConnection)
-        theirs: Any = connection.__class__
-        connection.__class__ = _mixed(_AsyncConnection if is_async else _Connection, theirs)
-        for name in ("cursor_factory", "server_cursor_factory"):
-            setattr(
-                connection, name, _mixed(_AsyncCursor if is_async else _Cursor, getattr(connection, name))
-            )
+        kinds = _ASYNC if isinstance(connection, AsyncConnection) else _BLOCKING
+        for name, ours in zip(("__class__", "cursor_factory", "server_cursor_factory"), kinds, strict=True):
+            setattr(connection, name, _mixed(ours, getattr(connection, name)))
         vars(connection)["_hedgerow"] = _Session(connection)
     return connection
 
@@ -153,47 +150,79 @@ class _AsyncConnection(AsyncConnection[Any]):
                 yield block
 
 
+def _running(cursor: Any, query: object = "FETCH", *parameters: object) -> Any:
+    return _session(cursor.connection).running(query, *parameters)
+
+
 class _Cursor(Cursor[Any]):
     def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-        with blocking(_session(self.connection).running(query, args, kwargs)):
+        with blocking(_running(self, query, args, kwargs)):
             return super().execute(query, *args, **kwargs)
 
     def executemany(self, query: Any, *args: Any, **kwargs: Any) -> None:
-        with blocking(_session(self.connection).running(query, args, kwargs)):
+        with blocking(_running(self, query, args, kwargs)):
             super().executemany(query, *args, **kwargs)
 
     def stream(self, query: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        with blocking(_session(self.connection).running(query, args, kwargs)):
+        with blocking(_running(self, query, args, kwargs)):
             yield from super().stream(query, *args, **kwargs)
 
     @contextlib.contextmanager
     def copy(self, statement: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        with (
-            blocking(_session(self.connection).running(statement)),
-            super().copy(statement, *args, **kwargs) as copy,
-        ):
+        with blocking(_running(self, statement)), super().copy(statement, *args, **kwargs) as copy:
             yield copy
 
 
 class _AsyncCursor(AsyncCursor[Any]):
     async def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-        async with _session(self.connection).running(query, args, kwargs):
+        async with _running(self, query, args, kwargs):
             return await super().execute(query, *args, **kwargs)
 
     async def executemany(self, query: Any, *args: Any, **kwargs: Any) -> None:
-        async with _session(self.connection).running(query, args, kwargs):
+        async with _running(self, query, args, kwargs):
             await super().executemany(query, *args, **kwargs)
 
     async def stream(self, query: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         rows: Any = super().stream(query, *args, **kwargs)
-        async with _session(self.connection).running(query, args, kwargs), contextlib.aclosing(rows):
+        async with _running(self, query, args, kwargs), contextlib.aclosing(rows):
             async for row in rows:
                 yield row
 
     @contextlib.asynccontextmanager
     async def copy(self, statement: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with (
-            _session(self.connection).running(statement),
-            super().copy(statement, *args, **kwargs) as copy,
-        ):
+        async with _running(self, statement), super().copy(statement, *args, **kwargs) as copy:
             yield copy
+
+
+class _ServerCursor(_Cursor):
+    def _limited(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        with blocking(_running(self)):
+            return getattr(super(), name)(*args, **kwargs)
+
+    def __iter__(self) -> Any:
+        return pages(super().__iter__(), self, lambda: blocking(_running(self)))
+
+
+class _AsyncServerCursor(_AsyncCursor):
+    itersize: int
+
+    async def _limited(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        async with _running(self):
+            return await getattr(super(), name)(*args, **kwargs)
+
+    async def __aiter__(self) -> Any:
+        """As `pages` does."""
+        rows = super().__aiter__()
+        for number in itertools.count():
+            async with contextlib.nullcontext() if number % self.itersize else _running(self):
+                row = await anext(rows, END)
+            if row is END:
+                return
+            yield row
+
+
+for _kind, _name in itertools.product((_ServerCursor, _AsyncServerCursor), FETCHES):
+    setattr(_kind, _name, functools.partialmethod(vars(_kind)["_limited"], _name))
+
+_BLOCKING = (_Connection, _Cursor, _ServerCursor)
+_ASYNC = (_AsyncConnection, _AsyncCursor, _AsyncServerCursor)

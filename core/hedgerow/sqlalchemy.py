@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from hedgerow._base import repairs
 from hedgerow._base.clock import NEVER
 from hedgerow._base.errors import ConfigError, DeadlineExceeded, blend, needs_extra
 from hedgerow._runtime.scope import current_scope
-from hedgerow._sql.limits import SHOW, Session, Transaction, blocking, finish
+from hedgerow._sql.limits import SHOW, Fetches, Session, Transaction, blocking, finish
 from hedgerow._sql.statements import Statement
 
 with needs_extra("sqlalchemy"):
@@ -48,8 +49,8 @@ def intercept_engine(engine: _AnyEngine) -> _AnyEngine:
     if dialect.driver == "asyncpg":
         repairs.works("sqlalchemy errors")
     _intercepted.add(dialect)
-    for hook in ("do_execute", "do_execute_no_params", "do_executemany"):
-        event.listen(dialect, hook, functools.partial(_on_execute, hook))
+    for hook, listener in _HOOKS.items():
+        event.listen(dialect, hook, listener)
     event.listen(dialect, "handle_error", _on_error, retval=True)
     blocking = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
     event.listen(blocking, "commit", _on_commit)
@@ -109,40 +110,78 @@ def _known(connection: Connection) -> Transaction | None:
     return None if theirs is None else _transactions.get(theirs)
 
 
+def _needed(connection: Connection) -> Transaction | None:
+    theirs, scope = connection.get_transaction(), current_scope.get()
+    # There is none while SQLAlchemy sets the connection up.
+    if theirs is not None and (scope.hop is not None or scope.limit < NEVER):
+        return _transactions.setdefault(theirs, Transaction())
+    return _known(connection)
+
+
 def _on_commit(connection: Connection, *event_arguments: object) -> None:
     (_known(connection) or Transaction()).committing()
 
 
-def _after_execute(connection: Connection, cursor: object, sql: str, *rest: object) -> None:
+def _after_execute(
+    connection: Connection, cursor: object, sql: str, _: object, context: Any, *rest: object
+) -> None:
     if (transaction := _known(connection)) and transaction.changed:
         transaction.executed(_Session(connection), Statement(sql))
+    if context is not None and context.cursor is cursor and context.execution_options.get("stream_results"):
+        context.cursor = Fetches(cursor, functools.partial(_fetching, connection, sql))
+
+
+@contextlib.contextmanager
+def _fetching(connection: Connection, sql: str) -> Iterator[None]:
+    if connection.invalidated or (transaction := _needed(connection)) is None:
+        yield
+        return
+    try:
+        with blocking(transaction.limiting(_Session(connection), Statement("FETCH"))):
+            yield
+    except Exception as error:
+        if transaction.ran_out_of_time(error):  # SQLAlchemy tells `_on_error` nothing of the first fetch
+            raise _DeadlineError(sql, None, error) from error
+        raise
 
 
 def _on_execute(hook: str, cursor: Any, sql: str, *rest: Any) -> bool:
     """`rest` is the parameters, if any, and the execution context. True says that the statement has run."""
     connection: Connection = rest[-1].root_connection
-    if (transaction := _known(connection)) is None:
-        theirs, scope = connection.get_transaction(), current_scope.get()
-        # There is none while SQLAlchemy sets the connection up.
-        if theirs is None or (scope.hop is None and scope.limit == NEVER):
-            return False
-        transaction = _transactions[theirs] = Transaction()
+    if (transaction := _needed(connection)) is None:
+        return False
     session, statement = _Session(connection), Statement(sql, rest[:-1])
     if (setting := finish(transaction.prepare(session, statement))) is None:
         return False
-    if hook == "do_executemany" and connection.dialect.driver == "psycopg2" and statement.is_one_query():
+    is_batch = hook == "do_executemany" and statement.is_one_query()
+    if is_batch and connection.dialect.driver == "psycopg2" and not session.in_transaction():
         # This driver commits row by row. Each string that it sends is a transaction, with the limit in it.
         connection.dialect.do_executemany(cursor, f"SET LOCAL {setting}; {sql}", *rest)
     else:
         with blocking(transaction.around(session, statement, setting)):
-            getattr(connection.dialect, hook)(cursor, sql, *rest)
+            _execute(connection.dialect, hook, cursor, sql, *rest)
     return True
+
+
+def _execute(dialect: Any, hook: str, *arguments: object) -> None:
+    """As SQLAlchemy would have gone on: the user's later listeners, and then the dialect."""
+    listeners = list(getattr(dialect.dispatch, hook))
+    if not any(listener(*arguments) for listener in listeners[listeners.index(_HOOKS[hook]) + 1 :]):
+        getattr(dialect, hook)(*arguments)
+
+
+_HOOKS = {
+    hook: functools.partial(_on_execute, hook)
+    for hook in ("do_execute", "do_execute_no_params", "do_executemany")
+}
 
 
 def _on_error(context: ExceptionContext) -> Exception | None:
     error, connection = context.original_exception, context.connection
     if isinstance(error, _DeadlineError):
-        context.is_disconnect = False  # it came from a nested statement, such as a column's default
+        context.is_disconnect = (
+            False  # it came from a fetch, or a nested statement such as a column's default
+        )
         return None
     if connection is None or not ((transaction := _known(connection)) and transaction.ran_out_of_time(error)):
         return None

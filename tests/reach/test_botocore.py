@@ -101,6 +101,21 @@ def test_a_deadline_ends_a_call(s3, http, mode, step):
     assert isinstance(raised.value, hedgerow.DeadlineExceeded) and watch.seconds < 5 and http.count == 1
 
 
+@pytest.mark.parametrize("method", ["download_file", "download_fileobj"])
+def test_a_deadline_ends_a_download_with_the_same_error(s3, moto, http, tmp_path, method):
+    client = s3(address=moto)
+    client.create_bucket(Bucket="downloads")
+    client.put_object(Bucket="downloads", Key="key", Body=b"text")
+    http.script(then=Step(messages=1000, gap=0.05))
+    client.meta.events.register(
+        "before-send.s3.GetObject", lambda request, **event: setattr(request, "url", http.address + "/key")
+    )
+    into = io.BytesIO() if method == "download_fileobj" else str(tmp_path / "file")
+    with pytest.raises(botocore.exceptions.ReadTimeoutError) as raised, hedgerow.deadline(1):
+        getattr(client, method)("downloads", "key", into)
+    assert isinstance(raised.value, hedgerow.DeadlineExceeded) and not list(tmp_path.iterdir())
+
+
 def test_a_deadline_ends_an_upload_that_nobody_reads(s3):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client = s3(Policy(timeout=1.2), f"http://127.0.0.1:{listener.getsockname()[1]}")

@@ -186,6 +186,22 @@ def test_a_session_keeps_the_retries_of_its_adapter(http):
         hedgerow_http.intercept_client(session)
 
 
+def test_a_keyed_policy_reaches_an_adapter_with_retries_and_is_logged_for_an_sdk(http, caplog):
+    hedgerow.instrument({"POST /*": Policy(safety="keyed")})
+    session = requests.Session()
+    retry = urllib3.Retry(total=1, status_forcelist=[503], allowed_methods=None, raise_on_status=False)
+    session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+    http.script(then=DOWN)
+    for _ in range(2):
+        with hedgerow.job("nightly", id=7):
+            session.post(http.address, "tea")
+    keys = [arrival.headers["idempotency-key"] for arrival in http.arrivals]
+    assert keys == [keys[0]] * 4 and "adds no key" not in caplog.text
+    for _ in range(2):
+        requests.post(http.address, "tea", headers={"x-stainless-retry-count": "0"})
+    assert "idempotency-key" not in http.arrivals[-1].headers and caplog.text.count("adds no key") == 1
+
+
 def test_a_channel_keeps_the_retries_of_its_service_config(rpc):
     backoff = {"initialBackoff": "0.01s", "maxBackoff": "0.01s", "backoffMultiplier": 1}
     retry = {"maxAttempts": 2, "retryableStatusCodes": ["UNAVAILABLE"], **backoff}

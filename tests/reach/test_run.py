@@ -138,3 +138,11 @@ def test_a_mistake_stops_it_before_the_command_starts(policy, content, command, 
     policy.write_text(content) if content else policy.unlink()
     ran = run(*RUN, "--policy", policy, "--", *command.split())
     assert (ran.returncode, ran.stdout) == (status, "") and message in ran.stderr
+
+
+@pytest.mark.parametrize("damage", ["echo broken >", "rm"])
+def test_a_child_gets_the_default_policy_if_the_file_has_broken_since(policy, flaky, http, damage):
+    code = f'import requests; print(requests.get("{http.address}").status_code)'
+    ran = run(*RUN, "--policy", policy, "--", "sh", "-c", f"{damage} {policy}; {sys.executable} -c '{code}'")
+    assert (ran.stdout, http.count) == ("200\n", 2)
+    assert "policy.toml" in ran.stderr and "gets the default policy" in ran.stderr

@@ -33,10 +33,10 @@ _METADATA_HEADERS = {
     "x-aws-ec2-metadata-token",
     "x-aws-ec2-metadata-token-ttl-seconds",
 }
-_DEADLINE_ONLY = dict.fromkeys(
-    ("retry", "hedge", "attempt_timeout", "breaker", "rate_limit", "fallback", "safety")
-)
-_UNTOUCHED = Scope(changes=ChainMap(_DEADLINE_ONLY | {"timeout": math.inf}))
+_DEADLINE_ONLY = dict.fromkeys(("retry", "hedge", "attempt_timeout", "breaker", "rate_limit", "fallback"))
+# Each retry of an SDK's is a new call to us, so they could not share a key.
+_FOR_SDKS = _DEADLINE_ONLY | {"safety": None}
+_UNTOUCHED = Scope(changes=ChainMap(_FOR_SDKS | {"timeout": math.inf}))
 _DEFAULTS = PolicyTable(None)
 
 
@@ -93,7 +93,7 @@ class Automatic(PolicySource):
         scope, headers = current_scope.get(), {name.lower() for name in sender.request_headers()}
         if not instrumentation.applies() or headers & _METADATA_HEADERS:
             return _UNTOUCHED
-        if self._own_retries or sender.own_retries or headers & _SDK_HEADERS:
-            changes = (scope.changes or ChainMap()).new_child(_DEADLINE_ONLY)
+        if (is_sdk := headers & _SDK_HEADERS) or self._own_retries or sender.own_retries:
+            changes = (scope.changes or ChainMap()).new_child(_FOR_SDKS if is_sdk else _DEADLINE_ONLY)
             return Scope(scope.limit, scope.hop, changes, scope.detached)
         return scope

@@ -120,6 +120,8 @@ class Client:
         if "budget" in changes and hasattr(match.policy, "throttle"):
             changes["throttle"] = None
         policy = dataclasses.replace(match.policy, **changes)
+        if self.automatic and match.policy.safety == "keyed" and policy.safety is None:
+            log.key_left_to_sdk(log.Subject(operation.label or name, operation.target, None), match.pattern)
         if self._blocking:
             refuse_async_fallback(policy)
         return Route(

@@ -1,13 +1,15 @@
 """Gives each statement the time that is left, as the server's own `statement_timeout`.
 
 The limit is set with SET LOCAL, so that it ends with the transaction. Only SHOW and SET are sent first,
-because a SELECT would fix the transaction's snapshot too early.
+because a SELECT would fix the transaction's snapshot too early. A block or a job may end before the
+transaction does, so its limit is taken off after each statement. A request's stays until the next one.
 
 The steps are written once, as coroutines. A blocking driver's never suspend, so `finish` can run them.
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Iterator
+import itertools
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
 from hedgerow._base import clock
@@ -20,6 +22,8 @@ from hedgerow._sql.statements import BOUNDARIES, Statement
 _Result = TypeVar("_Result")
 
 SHOW = "SHOW statement_timeout"
+FETCHES = ("fetchone", "fetchmany", "fetchall", "scroll")
+END = object()
 _QUERY_CANCELED = "57014"
 _LONGEST_MS = 2**31 - 1
 _UNIT_MS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
@@ -55,10 +59,11 @@ class Transaction:
         self._own, self._ours, self._fires_at = None, False, NEVER
 
     async def prepare(self, session: Session, statement: Statement, *, limit: bool = True) -> str | None:
-        """Set the limit, or refuse a late statement. Outside a transaction, give the setting for `around`."""
+        """Set the limit, or refuse a late statement. If it must not stay, give the setting for `around`."""
         if not session.in_transaction():
             self.forget()
             self.changed = False
+            limit &= statement.word != "fetch"  # the cursor is held, so its query has run already
         if statement.word in ("release", ""):  # pools check a connection with an empty statement
             return None
         deadline = self._deadline_of(statement)
@@ -66,14 +71,19 @@ class Transaction:
             self.forget()  # it must work when late and in a failed transaction, and undoes our setting itself
         elif deadline == NEVER or not limit or statement.word in BOUNDARIES or statement.sets_timeout():
             # A rollback to a savepoint then always finds the user's own.
-            if self._ours:
-                await session.send(f"SET LOCAL statement_timeout = '{self._own}'")
+            await self._restore(session)
             self.forget()
         elif setting := await self._choose(session, deadline):
-            if not session.in_transaction():
+            hop = current_scope.get().hop
+            if self._source == "block" or hop is None or hop.job() or not session.in_transaction():
                 return setting
             await session.send(f"SET LOCAL {setting}")
         return None
+
+    async def _restore(self, session: Session) -> None:
+        if self._ours and session.in_transaction():
+            await session.send(f"SET LOCAL statement_timeout = '{self._own}'")
+        self._ours, self._fires_at = False, NEVER
 
     def _deadline_of(self, statement: Statement) -> float:
         scope, now = current_scope.get(), clock.now()
@@ -105,7 +115,12 @@ class Transaction:
 
     @contextlib.asynccontextmanager
     async def around(self, session: Session, statement: Statement, setting: str) -> AsyncIterator[None]:
-        """Limit a statement that runs outside any transaction."""
+        """Keep `setting` in force for this statement alone."""
+        if session.in_transaction():
+            await session.send(f"SET LOCAL {setting}")
+            yield  # after an error of the server's, the rollback takes it off
+            await self._restore(session)
+            return
         # A query gets a transaction of its own: a session's setting could reach a pooler's other clients.
         # Others, such as VACUUM and CALL, may refuse to run in one.
         # RESET comes first, so that a value from the server's configuration goes on following it.
@@ -147,19 +162,53 @@ class Transaction:
         return ours
 
     @contextlib.asynccontextmanager
+    async def limiting(
+        self, session: Session, statement: Statement, *, limit: bool = True
+    ) -> AsyncIterator[None]:
+        setting = await self.prepare(session, statement, limit=limit)
+        async with self.around(session, statement, setting) if setting else contextlib.nullcontext():
+            yield
+
+    @contextlib.asynccontextmanager
     async def running(
         self, session: Session, statement: Statement, *, limit: bool = True
     ) -> AsyncIterator[None]:
         """All the steps, for a library that lets us wrap a statement."""
         try:
-            setting = await self.prepare(session, statement, limit=limit)
-            async with self.around(session, statement, setting) if setting else contextlib.nullcontext():
+            async with self.limiting(session, statement, limit=limit):
                 yield
         except session.error as error:
             if self.ran_out_of_time(error.__cause__ or error):  # Django wraps the driver's error
                 raise blend(session.error, DeadlineExceeded)(*error.args) from error
             raise
         self.executed(session, statement)
+
+
+class Fetches:
+    """Stands for a server-side cursor, whose query runs as it is fetched. Each fetch is put in a block."""
+
+    def __init__(self, cursor: Any, block: Callable[[], Any]) -> None:
+        vars(self).update(_cursor=cursor, _block=block)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._cursor, name)
+        return self._block()(member) if name in FETCHES else member
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._cursor, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return pages(iter(self._cursor), self._cursor, self._block)
+
+
+def pages(rows: Iterator[Any], cursor: Any, block: Callable[[], Any]) -> Iterator[Any]:
+    """The driver fetches only for the first row of each page, so only that one needs the block."""
+    for number in itertools.count():
+        with contextlib.nullcontext() if number % cursor.itersize else block():
+            row = next(rows, END)
+        if row is END:
+            return
+        yield row
 
 
 async def _tidy(session: Session, sql: str) -> None:

@@ -148,6 +148,14 @@ def random_key(call: Subject) -> None:
     )
 
 
+def key_left_to_sdk(call: Subject, pattern: str) -> None:
+    message = (
+        f'"{pattern}" says safety="keyed", but instrument() adds no key to the requests of an SDK with '
+        f"retries of its own, such as those to {call.target}. Give the SDK an idempotency key yourself."
+    )
+    _warn_once(call, message, f"{pattern} sdk key")
+
+
 def held_back_baggage(call: Subject) -> None:
     fix = "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning."
     message = f"baggage is not sent to {call.target}, which is not known to be an inside host. {fix}"

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 from typing import Any
 
@@ -38,8 +39,7 @@ finally:
     _lead_python_path()
     vars(os)["execv"] = _execv_in_the_lead
     for _hook in os.environ.get("HEDGEROW_STARTUP", "").split():
-        _module, _function = _hook.split(":")
         try:
-            getattr(importlib.import_module(_module), _function)()
+            pkgutil.resolve_name(_hook)()
         except Exception as error:
             print(f"hedgerow: {sys.executable} runs without Hedgerow: {error}", file=sys.stderr)
