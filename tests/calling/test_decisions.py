@@ -260,7 +260,7 @@ def having_learned(seconds, **settings):
     return route
 
 
-@pytest.mark.parametrize(("timeout", "attempts"), [(3.9, 1), (4.1, 2), (5.1, 3)])
+@pytest.mark.parametrize(("timeout", "attempts"), [(3.9, 1), (4.1, 2), (7.9, 2), (8.1, 3)])
 def test_a_learned_timeout_needs_three_quarters_of_the_time_left(timeout, attempts):
     run = one_call(having_learned(1), (2, OK), timeout=timeout)
     assert run.ok and len(run.starts) == attempts
@@ -275,6 +275,29 @@ def test_a_learned_timeout_needs_a_retry_that_is_paid_for_and_refunds_one_that_i
     assert ending(one_call(having_learned(0.1, budget=NO_BUDGET), (5, OK))) == ("ok", 1)
     route = having_learned(0.1, budget=Budget(ratio=0))
     assert one_call(route, OK).ok and route.budget.left(1) == 10
+
+
+def test_all_the_cuts_of_a_call_leave_it_three_quarters_of_its_time():
+    assert ending(one_call(having_learned(0.2), (0.7, OK), timeout=1)) == ("ok", 2)
+
+
+def test_a_wait_of_zero_is_believed_only_once(monkeypatch):
+    monkeypatch.setattr("hedgerow._base.chance.draw", lambda: 0.5)
+    run = one_call(Policy(retry=Retry(attempts=None), budget=None), status(503, 0), timeout=20)
+    assert 10 < len(run.starts) < 40
+
+
+@pytest.mark.parametrize("sickness", [NO_CONNECTION, status(500)])
+def test_one_replicas_hint_does_not_leave_other_calls_to_a_sick_one(sickness):
+    def serve(run, attempt):
+        healthy = attempt.replica is route.replicas()[0]
+        return 0.01, next(answers) if healthy else sickness
+
+    answers = itertools.chain([status(503, 10)], itertools.repeat(OK))
+    world, route = World(serve), route_of(Policy(), "write", 2, protocol="http")
+    for number in range(40):
+        world.call(route, number / 10, 1)
+    assert world.play().success > 0.8
 
 
 def test_a_learned_timeout_learns_from_answers_alone():

@@ -31,8 +31,8 @@ from hedgerow._targets.replica import Replica
 # What a repeat gets when the attempt before it did the work, and when it carries a spent signature.
 _ALREADY_DONE = (404, 409, 410, 412)
 _NOT_AUTHORIZED = (401, 403)
-# A learned timeout cuts one call this often at most, and only an attempt that has this many times as long.
-_MOST_CUTS, _TIME_FOR_A_CUT = 2, 4
+# A learned timeout cuts one call this often at most, and only within this part of the call's time.
+_MOST_CUTS, _TIME_FOR_CUTS = 2, 0.25
 # Each attempt in flight lends the budget this much of a retry, since its success is yet to be counted.
 # A call waits for that only in a burst of this many, since the budget's reserve covers a smaller one.
 _CREDIT, _BURST = 0.5, 10
@@ -219,15 +219,12 @@ class Engine:
         return len(self.attempts) - self._moves - excused
 
     def _learned_limit(self, now: float) -> float:
-        """An attempt is cut short only if its retry is sure to follow, so a slowdown fails no call."""
+        """An attempt is cut short only if its retry is sure to follow, with most of the time left."""
         route, seconds = self.route, self.route.learned_timeout() or NEVER
         last = self._spent + 1 >= route.attempts or self._inherited or not self.replayable or not route.retry
-        if (
-            last
-            or self.running
-            or self._cuts >= _MOST_CUTS
-            or _TIME_FOR_A_CUT * seconds >= self.deadline - now
-        ):
+        began = self.attempts[0].started if self.attempts else now
+        too_late = now + seconds >= began + _TIME_FOR_CUTS * (self.deadline - began)
+        if last or self.running or self._cuts >= _MOST_CUTS or too_late:
             return NEVER
         if self._prepaid_at is None and route.budget is not None:
             if not route.budget.withdraw(now, optional=True):
@@ -319,8 +316,7 @@ class Engine:
         if not outcome.unsent or self._stopped or attempt.waiting_since is None:  # None: our pool was full
             return False
         tried = {each.replica for each in self.attempts}
-        others = (each for each in self.route.allowed_replicas(now) if each not in tried)
-        return self._moves < len(tried) and any(each.held_until <= now for each in others)
+        return self._moves < len(tried) and not tried.issuperset(self.route.allowed_replicas(now))
 
     def _obstacle(
         self, attempt: AttemptState, outcome: Outcome, expired: bool, transient: bool

@@ -107,7 +107,7 @@ class Waits:
         room = self.limit() - now
         if outcome.rate_limited and self._hint(outcome) is None:
             held = max(held, min(backoff.rate_limit_backoff(self._retry, self._backoffs), room / 3))
-        if held or outcome.wait is not None:
+        if held or self._hint(outcome) is not None:
             return backoff.above(held, room, chance.draw())
         return backoff.backoff(self._retry, self._backoffs, chance.draw())
 

@@ -134,7 +134,11 @@ def _best(
             replica.circuit(breaker).probe_within(_ALL_OPEN_COOLDOWN)
     replicas = [each for each in replicas if breaker is None or each.circuit(breaker).allows(now)]
     order = {replica: position for position, replica in enumerate(avoided)}
-    ranks = [(now < each.held_until, not each.ready, order.get(each, -1)) for each in replicas]
+    held = {each for each in replicas if now < each.held_until}
+    # A wait that another call was told is no reason to use only replicas that fail.
+    if all(each in held or each in order or each.failing for each in replicas):
+        held &= order.keys()
+    ranks = [(each in held, not each.ready, order.get(each, -1)) for each in replicas]
     best = min(ranks, default=None)
     return [replica for replica, rank in zip(replicas, ranks, strict=True) if rank == best]
 
