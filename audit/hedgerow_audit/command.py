@@ -1,19 +1,23 @@
-"""The command line of `hedgerow audit`, and what `[tool.hedgerow.audit]` and comments leave out."""
+"""`hedgerow audit`: its options, the command that it watches, and what settings and comments leave out."""
 
 import argparse
+import json
 import linecache
+import math
 import os
 import re
 import sys
+import tempfile
+import threading
 import tomllib
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
+from hedgerow._launch import environment, run_and_wait
 from hedgerow_audit.reading.files import read
-from hedgerow_audit.report import FORMATS, RULES, Finding
-from hedgerow_audit.running.watch import watch
+from hedgerow_audit.report import FORMATS, RULES, Finding, Report
 
 
 def main(argv: Sequence[str]) -> int:
@@ -46,6 +50,36 @@ def main(argv: Sequence[str]) -> int:
     return 1 if report.findings else 2 if report.errors else 0
 
 
+def watch(command: Sequence[str], deadline: float | None) -> Report:
+    with tempfile.TemporaryDirectory(prefix="hedgerow-audit-") as folder:
+        log, ended = Path(folder, "calls"), threading.Event()
+        threading.Thread(target=_show_progress, args=(log, ended), daemon=True).start()
+        variables = environment("hedgerow_audit.running.recorder:start", HEDGEROW_AUDIT=str(log))
+        status = run_and_wait(command, variables)
+        ended.set()
+        if not log.exists():
+            raise ValueError(f"{command[0]} started no Python that has Hedgerow and reads PYTHONPATH")
+        records = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+    report = Report(errors=sorted({kind for kind, _, _ in records if isinstance(kind, str)}))
+    if status:
+        report.errors.append(f"the command ended with status {status}, so it may not have made all its calls")
+    worst = {str(record[0]): record for record in sorted(records, key=lambda record: record[1]) if record[2]}
+    for site, seconds, times in worst.values():
+        faults, line, end = site.pop("faults"), site["line"], site.pop("last_line") or site["line"]
+        if deadline and seconds > deadline:
+            faults.append(("over-deadline", f"{times['arithmetic']}, of {deadline:g} s"))
+        report.findings += [Finding(site["path"], line, rule, text, end) for rule, text in faults if line]
+        report.calls.append(site | times | {"worst_case": seconds if seconds < math.inf else None})
+    report.counts = {"Call sites in your code": sum(bool(call["line"]) for call in report.calls)}
+    return report
+
+
+def _show_progress(log: Path, ended: threading.Event) -> None:
+    while sys.stderr.isatty() and not ended.wait(10):
+        count = log.read_text().count("\n") if log.exists() else 0
+        print(f"hedgerow audit: still running; calls recorded: {count}", file=sys.stderr)
+
+
 class Settings(NamedTuple):
     root: Path
     select: Sequence[str] = tuple(RULES)
@@ -59,11 +93,9 @@ class Settings(NamedTuple):
         return any(fnmatch(name, Path(pattern).as_posix()) for pattern in self.exclude for name in names)
 
     def reports(self, finding: Finding) -> bool:
-        numbers = range(finding.line, max(finding.line, finding.last_line) + 1)
-        source = "".join(linecache.getline(finding.path, number) for number in numbers)
+        source = "".join(linecache.getlines(finding.path)[finding.line - 1 : finding.last_line])
+        source = re.sub(r"(?i)#\s*noqa:[^#\n]*\bS113\b", "# hedgerow: ignore[no-timeout]", source)
         silenced = re.findall(r"[\w-]+", " ".join(re.findall(r"#\s*hedgerow:\s*ignore\s*\[(.*?)]", source)))
-        if re.search(r"#\s*noqa:.*\bS113\b", source, re.IGNORECASE):
-            silenced.append("no-timeout")
         return finding.rule in {*self.select} - {*self.ignore, *silenced} and not self.excludes(finding.path)
 
 

@@ -1,9 +1,11 @@
 """The rules, and a report as text, JSON or SARIF. It quotes no source, which may hold a credential."""
 
+import ast
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -20,41 +22,39 @@ RULES = {
     "silent-retry": "Retries are not logged, so a failing dependency looks like a slow one",
     "no-statement-timeout": "The session or its pool has no timeout, so a lock or a full pool hangs this",
 }
-# By rule, or by rule and library.
+# With the libraries that the code already uses, and with Hedgerow.
 _FIXES = {
     "no-timeout": "pass a `timeout=`",
     "no-timeout hedgerow": "`hedgerow run -- COMMAND` limits each call of requests, httpx, aiohttp and gRPC",
-    "endless-retry": "limit the attempts or the time",
-    "endless-retry tenacity": "pass `stop=stop_after_attempt(...)`",
-    "endless-retry backoff": "pass `max_tries=` or `max_time=`",
+    "endless-retry": "limit the attempts or the time, with tenacity's `stop=` or backoff's `max_tries=`",
     "endless-retry hedgerow": "`@hedgerow.protect` stops after 3 attempts, or at the deadline",
     "retry-never-fires": "move the decorator to a plain function that makes one call",
     "retry-never-fires hedgerow": "`hedgerow_http.intercept_client` retries each request",
-    "nested-retries": "keep one layer; for an SDK or an `HTTPAdapter`, pass `max_retries=0`",
-    "nested-retries botocore": "keep one layer; for botocore, pass `retries={'total_max_attempts': 1}`",
+    "nested-retries": "keep one layer; give a client `max_retries=0`, or botocore `total_max_attempts=1`",
     "nested-retries hedgerow": "use it for every layer, since its layers do not multiply",
-    "broad-retry": "name only the errors that can pass, such as connection errors and timeouts",
-    "broad-retry tenacity": "pass `retry=retry_if_exception_type(...)` with the errors that can pass",
+    "broad-retry": "name only the errors that can pass; in tenacity, `retry=retry_if_exception_type(...)`",
     "broad-retry hedgerow": "`hedgerow_http.intercept_client` retries only what can succeed",
     "retried-write": "send an `Idempotency-Key` made outside the retry; in SQL, add `ON CONFLICT`",
     "retried-write hedgerow": "`Policy(safety='keyed')` adds the key, and other writes are not repeated",
     "over-deadline": "lower the timeout, the attempts or the waits",
     "over-deadline hedgerow": "`with hedgerow.deadline(seconds)` fits attempts and waits into the time",
-    "ignores-retry-after": "wait for as long as the response's `Retry-After` header says",
-    "ignores-retry-after tenacity": "pass a `wait=` function that reads the response's `Retry-After`",
-    "ignores-retry-after urllib3": "pass `Retry(respect_retry_after_header=True)`",
+    "ignores-retry-after": "read it in a `wait=` function, or set urllib3's `respect_retry_after_header`",
     "ignores-retry-after hedgerow": "`hedgerow_http.intercept_client` waits as it is told",
-    "silent-retry": "log each retry, with `on_backoff=` or a `logger=`",
-    "silent-retry tenacity": "pass `before_sleep=before_sleep_log(logger, logging.WARNING)`",
+    "silent-retry": "log each retry, with tenacity's `before_sleep=` or backoff's `on_backoff=`",
     "silent-retry hedgerow": "retries are logged, and each attempt has a span",
-    "no-statement-timeout": "set `statement_timeout` for the session, as in `options='-c ...'`",
-    "no-statement-timeout pool": "pass `pool_timeout=` to `create_engine`",
+    "no-statement-timeout": "pass `options='-c statement_timeout=...'`, or for the pool `pool_timeout=`",
     "no-statement-timeout hedgerow": "`hedgerow.sqlalchemy.intercept_engine` applies the deadline",
 }
 _CALL = """{path}:{line}: {method} {host} ({library})
-    retried by: {retried_by}; most attempts: {attempts}
+    retried by: {by}; most attempts: {attempts}
     worst case: {arithmetic}
 """
+WRITE, HINT = "retried-write", "ignores-retry-after"
+_ALL_ERRORS = {"Exception", "BaseException"}
+_STATUS_ERRORS = {"OSError", "RequestException", "URLError", "HTTPError", "HTTPStatusError", "ClientError"}
+_STATUS_ERRORS |= {"ClientResponseError", *_ALL_ERRORS}
+_UNSENT_ERRORS = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "ConnectionRefusedError"}
+_LOCAL_ERRORS = {"KeyError", "IndexError", "LookupError", "TypeError", "AttributeError", "FileNotFoundError"}
 
 
 class Layer(NamedTuple):
@@ -62,24 +62,33 @@ class Layer(NamedTuple):
 
     library: str
     attempts: float | None
-    faults: Sequence[str] = ()  # the rules that it is certain to break
+    faults: Collection[str] = ()  # the rules that it breaks, if they apply to the call
     excuses: Sequence[str] = ()  # the rules that it may satisfy for every layer
     waits: float | None = None  # in all
     stops_after: float = math.inf  # when no new attempt starts
     limit: float = math.inf  # when even a running attempt ends
+    logs: bool = False  # whether it may log the errors that pass through it
+    raises_statuses: bool = False  # whether it turns an HTTP status into an error
+
+
+def faults_of(errors: object, silent: bool = False) -> set[str]:
+    """Of a layer that retries these errors, given as classes or as source. With none, a function decides."""
+    text = ast.unparse(errors) if isinstance(errors, ast.AST) else repr(errors or "")
+    names = set(re.findall(r"\b[A-Z]\w*\b(?!\.)", text))
+    found = {"broad-retry": names & _ALL_ERRORS, HINT: names & _STATUS_ERRORS, "silent-retry": silent}
+    found[WRITE] = not names or names - _UNSENT_ERRORS - _LOCAL_ERRORS
+    return {rule for rule, broken in found.items() if broken}
 
 
 class Finding(NamedTuple):
     path: str
     line: int
     rule: str
-    library: str
-    detail: str = ""
-    last_line: int = 0  # a comment on any line up to this one can silence it
+    detail: str  # the library, or the arithmetic
+    last_line: int  # a comment on any line up to this one can silence it
 
     def message(self, separator: str = " ") -> str:
-        fault = f"{RULES[self.rule]} [{self.detail or self.library}]."
-        fix = f"Fix: {_FIXES.get(f'{self.rule} {self.library}', _FIXES[self.rule])}."
+        fault, fix = f"{RULES[self.rule]} [{self.detail}].", f"Fix: {_FIXES[self.rule]}."
         return separator.join((fault, fix, f"With Hedgerow: {_FIXES[f'{self.rule} hedgerow']}."))
 
 
@@ -88,7 +97,7 @@ class Report:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     errors: list[str] = dataclasses.field(default_factory=list)  # what could not be audited
-    summary: str = ""
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # of what was looked at
 
 
 def most_attempts(*layers: Layer) -> int | str:
@@ -103,12 +112,13 @@ def multiplication(layers: Sequence[Layer]) -> str:
 
 
 def as_text(report: Report) -> str:
-    parts = [_CALL.format(**call, retried_by=", ".join(call["layers"]) or "nothing") for call in report.calls]
+    parts = [_CALL.format(**one, by=", ".join(one["layers"]) or "nothing seen") for one in report.calls]
     parts += [f"{one.path}:{one.line}: {one.rule} " + one.message("\n    ") + "\n" for one in report.findings]
     parts += [f"error: {error}" for error in report.errors]
     found = f"Found {len(report.findings)} fault{'s' * (len(report.findings) != 1)}."
-    verdict = found if report.findings or report.errors else "All checks passed!"
-    return "\n".join([*parts, f"{report.summary} {verdict}"])
+    passed = any(report.counts.values()) and not report.findings and not report.errors
+    counts = "; ".join(f"{name}: {count}" for name, count in report.counts.items())
+    return "\n".join([*parts, f"{counts}. {'All checks passed!' if passed else found}"])
 
 
 def as_json(report: Report) -> str:

@@ -22,6 +22,11 @@ def test_clean_source_passes(audit):
     assert audit({"job.py": "print(1)"}) == (0, "Files: 1; not read: 0. All checks passed!\n")
 
 
+def test_nothing_passes_when_nothing_was_read(audit):
+    files = {"job.py": FAULT, "pyproject.toml": "[tool.hedgerow.audit]\nexclude = ['job.py']"}
+    assert audit(files, "job.py") == (0, "Files: 0; not read: 0. Found 0 faults.\n")
+
+
 def test_sarif_has_what_the_specification_requires(audit, tmp_path):
     audit({"my jobs/é.py": FAULT, "broken.py": "("}, ".", "--format=sarif", "--output=out.sarif")
     log = json.loads((tmp_path / "out.sarif").read_text())

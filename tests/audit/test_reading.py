@@ -39,16 +39,26 @@ TIMEOUTS = """
 
     def options(url, *args, **kwargs):
         r.get(url, **kwargs)
-        r.get(url, **{"verify": False})  #! no-timeout
-        plain = {"verify": False}
-        plain["stream"] = True
-        r.get(url, **plain)  #! no-timeout
+        r.get(url, **{"verify": False})
         later = {}
         later["timeout"] = 3
         r.get(url, **later)
         merged = {}
         merged.update(kwargs)
         r.get(url, **merged)
+
+    def defaults(url, timeout: float | None = None, limit=5, late=None):
+        r.get(url, timeout=timeout)  #! no-timeout
+        r.get(url, timeout=limit)
+        late = late or 5
+        r.get(url, timeout=late)
+
+    def openers(url):
+        urllib.request.build_opener().open(url)  #! no-timeout
+        opener = urllib.request.build_opener()
+        opener.open(url)  #! no-timeout
+        opener.open(url, None, 5)
+        open(url)
 
     def sessions(url):
         with Session() as one:
@@ -59,6 +69,7 @@ TIMEOUTS = """
         mounted = r.Session()
         mounted.mount("https://", TimeoutAdapter())
         mounted.get(url)
+        mounted.get("http://plain")  #! no-timeout
         patched = r.Session()
         patched.request = functools.partial(patched.request, timeout=3)
         patched.get(url)
@@ -220,6 +231,14 @@ RETRIES = {
 
         session = requests.Session()
         session.mount("https://", requests.adapters.HTTPAdapter(max_retries=Retry(total=6)))
+
+        @patiently(2)
+        def other_scheme(path):
+            session.get(f"http://plain/{path}", timeout=1)
+
+        @patiently(2)  #! nested-retries
+        def same_scheme():
+            session.get("https://secure/", timeout=1)
 
         def block():
             for attempt in stamina.retry_context(on=OSError, attempts=2):  #! nested-retries

@@ -89,6 +89,9 @@ CLIENTS = """
     requests.get(url, timeout=(1, 7))
     requests.get(url, timeout=(1, None))  #! no-timeout
     requests.get(url)  # hedgerow: ignore[no-timeout]
+    requests.get(
+        url,
+    )  # hedgerow: ignore[no-timeout]
     urllib.request.urlopen(url)  #! no-timeout
     httpx.get(url)
     httpx.get(url, timeout=None)  #! no-timeout
@@ -191,6 +194,30 @@ LAYERS = """
         deaf = session(total=1, status_forcelist=[503], allowed_methods=None, respect_retry_after_header=False)
         deaf.post(url + "/urllib3", timeout=1)  #! retried-write ignores-retry-after
 
+    slow = careful | dict(wait=t.wait_fixed(3))
+    t.Retrying(**slow | dict(stop=t.stop_after_delay(1)))(requests.get, url + "/last-wait", timeout=5)
+    t.Retrying(**slow | dict(stop=t.stop_before_delay(1)))(requests.get, url + "/before-delay", timeout=5)
+    stamina.retry(on=requests.Timeout, attempts=4)(lambda: requests.get(url + "/jitter", timeout=1))()
+
+    @run
+    @t.retry(stop=t.stop_after_attempt(2), retry=t.retry_if_exception_type(requests.RequestException))
+    def _():
+        try:
+            requests.get(url + "/no-status", timeout=1)
+        except requests.RequestException:
+            logging.warning("failed")
+            raise
+
+    @run
+    @t.retry(**careful | dict(retry=t.retry_if_exception_type(KeyError)))
+    def _():
+        requests.post(url + "/unrelated", timeout=1)
+
+    @run
+    @t.retry(**careful | dict(retry=careful["retry"] | t.retry_if_exception_type(KeyError)))
+    def _():
+        requests.post(url + "/either", timeout=1)  #! retried-write
+
     run(lambda: session(total=2, status_forcelist=[503]).post(url, timeout=1))
 
     @celery.Celery(broker="memory://").task(autoretry_for=[Exception], max_retries=2)
@@ -225,7 +252,81 @@ def test_each_retry_library_shows_the_attempts_that_the_server_counts(check, htt
     assert {path: call(path)["attempts"] for path in expected} == expected
     assert {path: arrived[path] for path in expected} == expected
     assert call("/nested")["arithmetic"] == "(3 x (4 x 10 s timeout + 0 s of waits) + 4 s of waits) = 124 s"
-    assert call("timeout=3")["arithmetic"] == "(20 s of retrying + 3 s) = 23 s"
+    assert call("timeout=3")["arithmetic"] == "(20 s of retrying + 3 s timeout) = 23 s"
+    assert call("/last-wait")["worst_case"] == 1 + 3 + 5
+    assert call("/before-delay")["worst_case"] == 1 + 5
+    assert call("/jitter")["worst_case"] == pytest.approx(4 * 1 + (0.1 + 0.2 + 0.4) + 3 * 1)
+
+
+BY_HAND = """
+    import contextlib, sys, time, requests
+
+    url = sys.argv[1]
+
+    def retry(times):
+        def decorate(function):
+            def wrapper():
+                for attempt in range(1, times + 1):
+                    try:
+                        return function()
+                    except requests.HTTPError:
+                        if attempt == times:
+                            raise
+                    except KeyError:
+                        pass
+            return wrapper
+        return decorate
+
+    @retry(4)
+    def write():
+        requests.post(url + "/write", timeout=1).raise_for_status()  #! retried-write
+
+    @retry(2)
+    @retry(3)
+    def nested():
+        requests.get(url + "/nested", timeout=1).raise_for_status()  #! nested-retries
+
+    def endless():
+        while True:
+            try:
+                return requests.get(url + "/endless", timeout=1)  #! endless-retry
+            except requests.Timeout:
+                time.sleep(1)
+
+    def counted(left=2):
+        while True:
+            try:
+                return requests.get(url + "/counted", timeout=1)
+            except requests.Timeout:
+                if left == 0:
+                    raise
+                left -= 1
+                time.sleep(1)
+
+    def by_status():
+        for delay in (1, 2):
+            if requests.post(url + "/status", timeout=1).ok:
+                break
+
+    for function in (write, nested, endless, counted, by_status):
+        with contextlib.suppress(requests.HTTPError):
+            function()
+    for item in range(3):
+        try:
+            requests.post(url + "/items", timeout=1)
+        except OSError:
+            pass
+"""
+
+
+def test_a_loop_written_by_hand_is_counted_or_called_unknown(check, http):
+    http.script(then=DOWN)
+    call = check(BY_HAND, http.address)
+    for path, attempts in {"/write": 4, "/nested": 6}.items():
+        assert call(path)["attempts"] == sum(path in one.method for one in http.arrivals) == attempts
+    expected = {"/endless": "unlimited", "/counted": "unknown", "/status": "unknown", "/items": 1}
+    assert {path: call(path)["attempts"] for path in expected} == expected
+    assert call("/status")["layers"] == ["unknown"]
 
 
 SDKS = """

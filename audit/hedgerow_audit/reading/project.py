@@ -14,11 +14,7 @@ from typing import Any, NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
-_KINDS = [kind for kind in vars(ast).values() if isinstance(kind, type) and issubclass(kind, ast.AST)]
-_BRANCHES = {kind: [field for field in kind._fields if field not in ("ctx", "attr", "id")] for kind in _KINDS}
-_BRANCHES |= {
-    kind: [] for kind in (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.Constant)
-}
+_LEAVES = (ast.Name, ast.Constant, ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 UNREADABLE = (SyntaxError, ValueError, OSError, RecursionError, MemoryError)
 _MOST_STEPS = 100  # for one question, which also ends circular definitions
 _LIBRARIES = {"requests", "urllib3", "grpc", "tenacity", "backoff", "stamina", "openai", "anthropic"}
@@ -38,12 +34,11 @@ def last_name(node: object) -> str:
 
 def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Like `ast.walk`, but it does not enter definitions, whose code runs at another time."""
-    pending: list[Any] = list(nodes)
+    pending = list(nodes)
     while pending:
-        if (fields := _BRANCHES.get(type(node := pending.pop()))) is not None:
-            yield node
-            for field in fields:
-                pending += child if type(child := getattr(node, field)) is list else [child]
+        yield (node := pending.pop())
+        if not isinstance(node, _LEAVES):
+            pending += ast.iter_child_nodes(node)
 
 
 class Block:
@@ -113,6 +108,7 @@ class Scope:
     parent: "Scope | None" = None
     blocks: dict[ast.AST, Block] = dataclasses.field(default_factory=dict)  # shared by the whole file
     arguments: dict[str, tuple["Scope", ast.expr]] = dataclasses.field(default_factory=dict)
+    observed: dict[str, Any] = dataclasses.field(default_factory=dict)  # its variables, in a running program
 
     @property
     def block(self) -> Block:
@@ -134,7 +130,7 @@ class Scope:
         self.project.steps += 1
         match node if self.project.steps < _MOST_STEPS else None:
             case ast.Name(name):
-                return self._look_up(name)
+                return seen if type(seen := self.observed.get(name)) is int else self._look_up(name)
             case ast.Attribute(owner, name):
                 value = self._evaluate(owner)
                 return value.member(name) if isinstance(value, External | Scope) else None
@@ -206,20 +202,22 @@ class Project:
     """Files are parsed when an import leads to them, so one file can be audited alone."""
 
     def __init__(self) -> None:
-        self.steps, self.give_up_at = 0, 0.0
+        self.steps, self.give_up_at = 0, float("inf")
         self.parse = functools.lru_cache(256)(self._parse)
         self._locate = functools.lru_cache(100_000)(_locate)
 
     def _parse(self, path: str) -> Scope:
         if os.path.getsize(path) > 2_000_000:
             raise ValueError("it is larger than 2 MB; if it is generated, exclude it")
-        with warnings.catch_warnings(action="ignore"):
-            return Scope(self, path, ast.parse(Path(path).read_bytes(), path))
+        warnings.filterwarnings("ignore", module="<source>")  # `catch_warnings` is not safe among threads
+        return Scope(self, path, ast.parse(Path(path).read_bytes(), "<source>"))
 
     def find(self, folder: str, module: str, level: int) -> External | Scope:
         outside = module.endswith(("_pb2", "_pb2_grpc")) or (not level and module.split(".")[0] in _LIBRARIES)
-        if outside or (path := self._locate(folder, module, level)) is None:
-            return External(module)
+        path = None if outside else self._locate(folder, module, level)
+        return self.parse_or_empty(path) if path else External(module)
+
+    def parse_or_empty(self, path: str) -> Scope:
         try:
             return self.parse(path)
         except UNREADABLE:  # or it is a package with no __init__.py, whose modules can still be found

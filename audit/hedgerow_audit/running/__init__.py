@@ -1,1 +1,1 @@
-"""Finds faults in a running program. `watch` runs in the audit, and the rest in the program."""
+"""Finds faults in a running program. All of this runs inside that program."""

@@ -12,32 +12,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from hedgerow_audit.report import Layer
+from hedgerow_audit.report import HINT, WRITE, Layer, faults_of
 from hedgerow_audit.running.judge import Call
 
-_WRITE, _HINT = "retried-write", "ignores-retry-after"
-_ALL_ERRORS = {"Exception", "BaseException"}
-_STATUS_ERRORS = {"OSError", "RequestException", "URLError", "HTTPError", "HTTPStatusError", "ClientError"}
-_STATUS_ERRORS |= {"ClientResponseError", *_ALL_ERRORS}
-_UNSENT_ERRORS = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "ConnectionRefusedError"}
 _SDK_LOOPS = ("request", "_request", "_request_with_retries")
 _OUR_DATABASE_MODULES = {"hedgerow.sqlalchemy", "hedgerow.psycopg", "hedgerow.django"}
 _SETS_TIMEOUT = re.compile(r"statement[_-]timeout\W+(?:to\W+)?(\d*)\s*(s|min|h|)", re.IGNORECASE)
 _session_timeouts: weakref.WeakKeyDictionary[Any, re.Match[str]] = weakref.WeakKeyDictionary()
 
 
-def _faults_of(errors: Any, silent: bool = False) -> list[str]:
-    """Of a layer that retries these classes of error. None are given if a function of the user's decides."""
-    names = {error.__name__ for error in (errors if isinstance(errors, tuple | list) else [errors])}
-    found = {"broad-retry": names & _ALL_ERRORS, _HINT: names & _STATUS_ERRORS, "silent-retry": silent}
-    found[_WRITE] = not names or names - _UNSENT_ERRORS
-    return [rule for rule, broken in found.items() if broken]
-
-
-def _waits(attempts: Any, first: float, factor: float, most: float, least: float = 0) -> float | None:
+def _waits(attempts: Any, first: float, factor: float, most: float, least: Any = 0, jitter: Any = 0) -> Any:
     if attempts is None or attempts > 100:
-        return None
-    return sum(max(least, min(first * factor**retry, most)) for retry in range(int(attempts) - 1))
+        return math.inf if attempts == math.inf else None
+    return sum(max(least, min(first * factor**retry + jitter, most)) for retry in range(int(attempts) - 1))
 
 
 def _tenacity(retrying: Any) -> Layer:
@@ -45,22 +32,26 @@ def _tenacity(retrying: Any) -> Layer:
     attempts: Any = min(getattr(stop, "max_attempt_number", math.inf) for stop in stops)
     if attempts == math.inf and not all(type(stop).__name__.endswith(("_never", "_delay")) for stop in stops):
         attempts = None
-    library, each = "tenacity", getattr(wait, "wait_fixed", getattr(wait, "wait_random_max", None))
-    waits = each and _waits(attempts, each, 1, each)
+    library, first = "tenacity", getattr(wait, "wait_fixed", getattr(wait, "wait_random_max", None))
+    factor, most, least, jitter = 1, math.inf, getattr(wait, "min", 0), getattr(wait, "jitter", 0)
     if hasattr(wait, "exp_base"):
-        first = vars(wait).get("initial") or wait.multiplier
-        waits = _waits(attempts, first, wait.exp_base, wait.max, getattr(wait, "min", 0))
-    elif hasattr(stamina := getattr(wait, "__self__", None), "_wait_exp_base") and stamina:
-        first = stamina._wait_initial + stamina._wait_jitter
-        library, waits = "stamina", _waits(attempts, first, stamina._wait_exp_base, stamina._wait_max)
+        first, factor, most = vars(wait).get("initial") or wait.multiplier, wait.exp_base, wait.max
+    elif hasattr(stamina := getattr(wait, "__self__", wait), "_wait_exp_base"):
+        library, first, factor = "stamina", stamina._wait_initial, stamina._wait_exp_base
+        most, jitter = stamina._wait_max, stamina._wait_jitter
     hooks = (retrying.before, retrying.after, retrying.before_sleep)
     silent = all(hook is None or getattr(hook, "__name__", "").endswith("_nothing") for hook in hooks)
     tests = retrying.retry.retries if type(retrying.retry).__name__ == "retry_any" else [retrying.retry]
-    by_type = [test.exception_types for test in tests if type(test).__name__ == "retry_if_exception_type"]
-    faults = _faults_of(by_type[-1] if by_type else (), silent)
-    custom = library == "tenacity" and each is None and not hasattr(wait, "max")
+    errors = [one.exception_types if type(one).__name__ == "retry_if_exception_type" else () for one in tests]
+    faults = {fault for kinds in errors for fault in faults_of(kinds, silent)}
     stops_after = min(getattr(stop, "max_delay", math.inf) for stop in stops)
-    return Layer(library, attempts, faults, [_HINT] if custom else [], waits, stops_after)
+    if first is None:  # a function of the user's, which may read the hint
+        return Layer(library, attempts, faults, [HINT], None, stops_after)
+    if any(type(stop).__name__ == "stop_after_delay" for stop in stops):
+        # It looks at the clock before it waits, so the wait that follows comes on top.
+        stops_after += max(least, min(first + (factor - 1) * stops_after + jitter, most))
+    waits = _waits(attempts, first, factor, most, least, jitter)
+    return Layer(library, attempts, faults, (), waits, stops_after)
 
 
 def open_attempts(frame: dict[str, Any]) -> list[Layer]:
@@ -78,19 +69,19 @@ def _backoff(frame: dict[str, Any]) -> Layer:
         first, most = given.get("interval", given.get("factor", 1)), given.get("max_value", math.inf)
         waits = _waits(attempts, first, given.get("base", 2) if kind == "expo" else 1, most)
     by_type = getattr(frame.get("giveup"), "__module__", "").startswith("backoff")
-    faults = _faults_of(frame["exception"] if by_type else (), silent=not frame["on_backoff"])
-    excuses = [_HINT] if kind == "runtime" else []
+    faults = faults_of(frame["exception"] if by_type else (), silent=not frame["on_backoff"])
+    excuses = [HINT] if kind == "runtime" else []
     return Layer("backoff", attempts, faults, excuses, waits, frame["max_time_value"] or math.inf)
 
 
 def _urllib3_retry(retry: Any, method: str) -> Layer:
     limits = [count for count in (retry.connect, retry.read, retry.status) if count is not None]
     attempts = 1 + (retry.total if retry.total is not None else sum(limits) if limits else math.inf)
-    faults = [_WRITE, _HINT] if retry.status_forcelist else [_WRITE] if retry.read != 0 else []
+    faults = [WRITE, HINT] if retry.status_forcelist else [WRITE] if retry.read != 0 else []
     allowed = not retry.allowed_methods or method in retry.allowed_methods
-    excuses = [_HINT] if retry.respect_retry_after_header and allowed else []
+    excuses = [HINT] if retry.respect_retry_after_header and allowed else []
     waits = _waits(attempts - 1, 2 * retry.backoff_factor, 2, getattr(retry, "backoff_max", 120))
-    return Layer("urllib3", attempts, faults if allowed else [], excuses, waits)
+    return Layer("urllib3", attempts, faults * allowed, excuses, waits, raises_statuses=HINT in faults)
 
 
 def _botocore(frame: dict[str, Any]) -> Layer:
@@ -98,20 +89,20 @@ def _botocore(frame: dict[str, Any]) -> Layer:
     retries = frame["self"].meta.config.retries
     attempts = retries.get("total_max_attempts", 5 if retries.get("mode", "legacy") == "legacy" else 3)
     limit = getattr(_hedgerow(frame.get("request_context", {}).get("hedgerow_call")), "limit", math.inf)
-    return Layer("botocore", attempts, (), [_WRITE, _HINT], _waits(attempts, 1, 2, 20), limit=limit)
+    return Layer("botocore", attempts, (), [WRITE, HINT], _waits(attempts, 1, 2, 20), limit=limit)
 
 
 def _sdk(frame: dict[str, Any]) -> Layer | None:
     if "retries_taken" not in frame:
         return None
     library, attempts = type(frame["input_options"]).__module__.split(".")[0], frame["max_retries"] + 1
-    return Layer(library, attempts, (), [_WRITE, _HINT], _waits(attempts, 0.5, 2, 8))
+    return Layer(library, attempts, (), [WRITE, HINT], _waits(attempts, 0.5, 2, 8), raises_statuses=True)
 
 
 def _celery(frame: dict[str, Any]) -> Layer:
     retries = frame["retry_kwargs"].get("max_retries", frame["task"].max_retries)
     errors = () if frame["dont_autoretry_for"] else frame["autoretry_for"]
-    return Layer("celery", math.inf if retries is None else retries + 1, _faults_of(errors))
+    return Layer("celery", math.inf if retries is None else retries + 1, faults_of(errors))
 
 
 def _hedgerow(call: Any) -> Layer | None:
@@ -119,7 +110,7 @@ def _hedgerow(call: Any) -> Layer | None:
         return None
     retry = call.may_repeat and call.route.safety != "write" and call.policy.retry
     attempts = (retry.attempts or math.inf) if retry else 1
-    excuses = [_HINT, _WRITE] if call.route.safety in ("read", "idempotent") else [_HINT]
+    excuses = [HINT, WRITE] if call.route.safety in ("read", "idempotent") else [HINT]
     return Layer("hedgerow", attempts, (), excuses, limit=round(call.time_left(), 1))
 
 
@@ -139,7 +130,7 @@ def _http(library: str, method: str, host: str, headers: Any, timeout: Any, *lay
     if not isinstance(timeout, int | float | None):  # the library's marker for "not given"
         timeout = socket.getdefaulttimeout()
     unkeyed = method in ("POST", "PATCH") and not any("idempoten" in str(name).lower() for name in headers)
-    return Call(library, method, host, timeout, [_HINT, _WRITE] if unkeyed else [_HINT], layers)
+    return Call(library, method, host, timeout, [HINT, WRITE] if unkeyed else [HINT], layers)
 
 
 def _urllib3(self: Any, method: str, headers: Any, retries: Any, timeout: Any, **_: Any) -> Call | None:
@@ -151,7 +142,8 @@ def _urllib3(self: Any, method: str, headers: Any, retries: Any, timeout: Any, *
 
 
 def _urlopen(req: Any, **_: Any) -> Call:
-    return _http("urllib", req.get_method(), req.host.rpartition("@")[2], req.headers, req.timeout)
+    layer = Layer("urllib", 1, raises_statuses=True)
+    return _http("urllib", req.get_method(), req.host.rpartition("@")[2], req.headers, req.timeout, layer)
 
 
 def _httpx(request: Any, **_: Any) -> Call:
@@ -174,7 +166,7 @@ def _grpc_aio(method: bytes, deadline: float | None, **_: Any) -> Call:
 def _statement(library: str, host: str, sql: Any, timeout: float | None) -> Call:
     inserts = re.match(r"\s*INSERT\s+INTO", sql := str(sql).upper())
     unkeyed = inserts and not re.search(r"ON\s+(CONFLICT|DUPLICATE)", sql)
-    return Call(library, "INSERT" if inserts else "SQL", host, timeout, [_WRITE] if unkeyed else [])
+    return Call(library, "INSERT" if inserts else "SQL", host, timeout, [WRITE] if unkeyed else [])
 
 
 def _postgresql(session: Any, host: str, sql: Any, options: str, timeout: float | None = None) -> Call | None:

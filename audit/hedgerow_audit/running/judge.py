@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hedgerow_audit.report import Layer, most_attempts, multiplication
+from hedgerow_audit.report import HINT, WRITE, Layer, most_attempts, multiplication
 
 
 class Call(NamedTuple):
@@ -23,32 +23,33 @@ def worst_case(call: Call) -> tuple[float, str]:
     seconds = math.inf if call.timeout is None else call.timeout
     text = {math.inf: "no timeout", 0: "unknown timeout"}.get(seconds, f"{seconds:g} s timeout")
     for layer in reversed(call.layers):
-        once = seconds
+        once, once_text = seconds, text
         if layer.attempts != 1:
-            waits = "unknown" if layer.waits is None else f"{layer.waits:g} s of"
+            waits = {None: "unknown", math.inf: "unlimited"}.get(layer.waits, f"{layer.waits or 0:g} s of")
             text = f"({most_attempts(layer)} x {text} + {waits} waits)"
             seconds = (layer.attempts or 1) * (once or 1e-9) + (layer.waits or 0)
         if layer.stops_after + once < seconds:
-            seconds, text = layer.stops_after + once, f"({layer.stops_after:g} s of retrying + {once:g} s)"
+            retrying = f"{layer.stops_after:g} s of retrying{' + an unknown wait' * (layer.waits is None)}"
+            seconds, text = layer.stops_after + once, f"({retrying} + {once_text})"
         if layer.limit < seconds or (layer.limit < math.inf and "unknown" in text):
             seconds, text = layer.limit, f"Hedgerow's limit of {layer.limit:g} s"
     total = f"{'at least ' * ('unknown' in text)}{round(seconds, 3):g} s"
     return seconds, f"{text} = {total if seconds < math.inf else 'for ever'}"
 
 
-def faults(call: Call) -> Iterator[tuple[str, str, str]]:
-    """The rule, the library and the detail."""
+def faults(call: Call) -> Iterator[tuple[str, str]]:
+    """The rule and the detail."""
     if call.timeout is None and all(layer.limit == math.inf for layer in call.layers):
-        in_database = call.library in ("postgresql", "pool")
-        yield "no-statement-timeout" if in_database else "no-timeout", call.library, ""
-    retrying = [layer for layer in call.layers if layer.attempts != 1]
+        yield "no-statement-timeout" if call.library in ("postgresql", "pool") else "no-timeout", call.library
+    retrying = [layer for layer in call.layers if layer.attempts != 1 and layer.library != "unknown"]
     if len(retrying) > 1:
-        yield "nested-retries", retrying[-1].library, multiplication(retrying)
+        yield "nested-retries", multiplication(retrying)
     # A layer that makes one attempt reads no hint.
-    excused = {rule for layer in retrying for rule in layer.excuses}
-    excused |= {"retried-write"} & {rule for layer in call.layers for rule in layer.excuses}
-    possible = {"broad-retry", "silent-retry", *call.risks} - excused
+    excused = {rule for layer in call.layers for rule in layer.excuses if layer in retrying or rule == WRITE}
     for layer in retrying:
-        yield from ((rule, layer.library, "") for rule in layer.faults if rule in possible)
+        inside = call.layers[call.layers.index(layer) :]
+        applies = {"silent-retry": not any(one.logs for one in inside), WRITE: WRITE in call.risks}
+        applies[HINT] = HINT in call.risks and any(one.raises_statuses for one in inside)
+        yield from ((rule, layer.library) for rule in {*layer.faults} - excused if applies.get(rule, True))
         if layer.attempts == layer.stops_after == math.inf and layer.library != "hedgerow":
-            yield "endless-retry", layer.library, ""
+            yield "endless-retry", layer.library
