@@ -39,7 +39,10 @@ TIMEOUTS = """
 
     def options(url, *args, **kwargs):
         r.get(url, **kwargs)
-        r.get(url, **{"verify": False})
+        r.get(url, **{"verify": False})  #! no-timeout
+        plain = {"verify": False}
+        r.get(url, **plain)  #! no-timeout
+        r.get(url, **{Option.TIMEOUT: 3})
         later = {}
         later["timeout"] = 3
         r.get(url, **later)

@@ -47,12 +47,22 @@ def faults_in(module: Scope) -> Iterator[Fault]:
 
 
 def _lacks_timeout(scope: Scope, call: ast.Call, position: int) -> bool:
-    if (given := argument(call, "timeout", position)) is None:
+    given, spread = argument(call, "timeout", position), [one.value for one in call.keywords if not one.arg]
+    if given is None or (given in spread and all(_has_other_keys_only(scope, one) for one in spread)):
         return not any(isinstance(node, ast.Starred) for node in call.args)
     text = ast.unparse(given)
     if isinstance(scope.node, Function) and text in scope.block.parameters and text not in scope.block.names:
         return bool(re.search(rf"\b{text}(: [^=:]+)?= ?None\b", ast.unparse(scope.node.args)))  # its default
     return bool(re.fullmatch(r"None|\(.*, None\)", text))
+
+
+def _has_other_keys_only(scope: Scope, options: object) -> bool:
+    if isinstance(options, ast.Name) and options.id not in scope.block.parameters:
+        # Any use of the variable besides its assignment and this call could add a timeout.
+        uses = [node for node in scope.block.all(ast.Name) if node.id == options.id]
+        options = scope.block.names.get(options.id, [None])[0] if len(uses) == 2 else None
+    keys = options.keys if isinstance(options, ast.Dict) else [None]
+    return all(isinstance(key, ast.Constant) and key.value != "timeout" for key in keys)
 
 
 def _is_plain(scope: Scope, method: External, call: ast.Call) -> bool:
