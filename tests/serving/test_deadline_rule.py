@@ -373,3 +373,78 @@ def test_a_wrong_setting_is_named(make):
 def test_a_name_keeps_a_bounded_number_of_values():
     pairs = [(b"X-A", b"5")] * 40_000 + [("x-b", "1"), ("x-b", "2"), ("x-bin", b"\xff")]
     assert read_headers(pairs) == {"x-a": ",".join("5" * MOST_REPEATS), "x-b": "1,2", "x-bin": "\xff"}
+
+
+def test_a_shortened_timeout_is_the_servers_own_and_counts_from_now(start):
+    handler = start("write", {}, grace=3)
+    handler.now = 1
+    handler.deadline.shorten(2.02)
+    assert handler.gets("read") == (6, 3)
+
+
+def test_the_time_until_the_cutoff_runs_down(start):
+    handler = start("read")
+    handler.now = 2
+    assert handler.deadline.until_cutoff() == pytest.approx(3.01)
+
+
+def test_a_request_stays_a_write_whatever_it_sends_next(start):
+    handler = start("read")
+    for effect in ("write", "unknown", "statement", "read"):
+        handler.deadline.sent(effect)
+        assert handler.gets("read") == IS_TOLD
+    assert handler.deadline.possible_writes == 2
+
+
+@pytest.mark.parametrize("call_timed_out", [True, False])
+def test_a_request_may_clean_up_after_the_servers_own_timeout(start, call_timed_out):
+    handler = start(None, {}, timeout=5.02)
+    handler.deadline.sent("unknown")
+    handler.now = 4.9
+    assert not handler.deadline.time_is_up()
+    if call_timed_out:
+        handler.deadline.timed_out("server")
+    else:
+        handler.now = 6
+    assert handler.deadline.time_is_up() and handler.gets("unknown") == (15, 5)
+
+
+def test_a_cut_by_the_caller_is_not_forgotten(start):
+    handler = start("read")
+    handler.now = 6
+    handler.deadline.timed_out("caller")
+    handler.deadline.timed_out("server")
+    assert handler.deadline.cut_by_caller
+
+
+def test_a_handler_that_is_expected_to_clean_up_keeps_its_grace(start):
+    deadline = start(None).deadline
+    deadline.expect_clean_up()
+    deadline.sent("unknown")
+    deadline.caller_left()
+    assert deadline.grace_delay() > 0
+
+
+@pytest.mark.parametrize(
+    ("protocol", "left_at", "options", "put_off"),
+    [
+        ("http", 6, {}, True),
+        ("http", 4, {}, False),
+        ("http", 6, {"cancel_on_disconnect": True}, False),
+        ("grpc", 6, {}, False),
+    ],
+)
+def test_our_own_504_does_not_let_a_framework_cancel_a_read(start, protocol, left_at, options, put_off):
+    handler = start("read", **options)
+    handler.server.protocol, handler.now = protocol, left_at
+    handler.deadline.caller_left()
+    assert (handler.deadline.grace_delay() > 0) == put_off
+
+
+def test_a_deadline_has_passed_at_its_very_instant(start):
+    handler = start(None, {}, timeout=5.02)
+    deadline = handler.deadline
+    deadline.sent("unknown")
+    handler.now = deadline.limit().hard
+    assert deadline.expired() and deadline.is_too_late() and deadline.cancel_delay() == 0
+    assert deadline.limit_for("unknown", handler.now).hard == pytest.approx(15)

@@ -179,3 +179,78 @@ def test_the_number_of_lines_is_bounded_and_only_unused_ones_make_room(monkeypat
     assert lines.line(oak, 0) is None and lines.line(ash, 0) is first
     first.leave(ticket, 0)
     assert lines.line(oak, 0) and set(lines.open) == {elm, oak}
+
+
+def test_a_line_is_needed_until_its_stated_rate_allows_the_next_call():
+    line = line_of(10)
+    line.poll(join(line), 0)
+    assert line.is_needed(9, 0) and not line.is_needed(10, 0)
+
+
+def test_dismissing_the_head_wakes_the_call_behind_it():
+    line = line_of(10)
+    tickets = [join(line), join(line, not_after=60, expendable_from=1), join(line)]
+    for ticket in tickets:
+        line.poll(ticket, 0)
+    line.dismiss(60, 1)
+    assert woken(*tickets) == [False, True, True] and set(line.tickets) == {tickets[2]}
+
+
+def test_releasing_a_line_gives_every_call_its_turn_at_once():
+    line = line_of(10, "connection")
+    tickets = [join(line) for _ in range(3)]
+    line.release_all(1)
+    assert all(woken(*tickets)) and all(each.turn for each in tickets) and not line.tickets
+    assert line.poll(join(line), 1) == 11
+
+
+def test_a_dependency_is_serving_while_a_call_is_in_flight_or_for_65_seconds_after_a_success():
+    lines = Lines()
+    lines.served_at = 10
+    assert lines.is_serving(74.9) and not lines.is_serving(75)
+    lines.in_flight = 1
+    assert lines.is_serving(75)
+
+
+def test_a_rejected_turn_slows_its_line_and_never_counts_as_admitted():
+    line = line_of(0, "rate_limit")
+    line.poll(ticket := join(line), 0)
+    line.rejected(ticket.turn, 2, 0.01, 0.01, slows=True)
+    assert line.pace.settle(1) == math.inf and line.pace.admitted_at == -math.inf
+    assert (line.pace.wait_ends, line.pace.interval(1)) == pytest.approx((2.01, 1 / 1.2))
+
+
+def test_a_turn_that_succeeds_counts_as_admitted_once():
+    line = line_of(0, "rate_limit")
+    line.poll(ticket := join(line), 0)
+    line.succeeded(ticket.turn, 0.01)
+    assert line.pace.settle(1) == math.inf and line.pace.admitted_at == 0.01
+
+
+def test_a_call_on_an_event_loop_takes_its_turn_from_that_loops_queue():
+    line = line_of()
+    ticket = join(line, loop=mock.Mock(is_closed=lambda: False))
+    assert line.poll(ticket, 0) is None and ticket.turn
+
+
+def test_a_line_keeps_its_pace_when_another_is_opened():
+    lines = Lines()
+    lines.close_an_idle_line(0)
+    first = lines.line(LineKey("rate_limit", "ash"), 0)
+    lines.line(LineKey("rate_limit", "elm"), 0)
+    assert lines.line(first.key, 0) is first and not lines.is_serving(0)
+
+
+def test_at_a_stated_rate_a_call_whose_turn_cannot_come_in_time_is_not_taken():
+    line = line_of(2, "rate_limit")
+    line.poll(join(line), 0)
+    tickets = [join(line, not_after=end) for end in (2, 2.1, 4, 4.1)]
+    assert [each in line.tickets for each in tickets] == [False, True, False, True]
+
+
+def test_a_full_pool_holds_back_the_next_turn_for_at_most_a_second():
+    line = line_of(0.25, "rate_limit")
+    line.poll(first := join(line), 0)
+    first.turn.waits_for_a_pool = lambda: True
+    second = join(line)
+    assert [line.poll(second, now) for now in (0.1, 0.25, 1, 1.25)] == [0.25, 0.5, 1.25, None]

@@ -1,0 +1,232 @@
+"""What the engine tells its driver and its target, with each step taken by hand."""
+
+import pytest
+
+from hedgerow import Breaker, Budget, Hedge, Policy, RateLimit, Retry
+from hedgerow._base.clock import NEVER
+from hedgerow._base.outcome import CANCELLED, OK, Outcome
+from hedgerow._calling.engine import Finish, Send, Wait
+from hedgerow._policy.a6 import A6Policy, A6Retry
+from tests.support.engines import World, engine_of, route_of
+
+pytestmark = pytest.mark.usefixtures("first_replica_first")
+
+DOWN = Outcome("status", 503)
+HEDGED = Policy(hedge=Hedge(delay=1))
+
+
+def told_to_wait(seconds, status=503):
+    return Outcome("status", status, seconds)
+
+
+def started(policy, deadline=NEVER, replicas=1, **options):
+    engine = engine_of(route_of(policy, replicas=replicas, protocol="http"), deadline, **options)
+    return engine, engine.advance(0).attempt
+
+
+def tickets(route):
+    return sum(len(line.tickets) for line in route.target.lines.open.values())
+
+
+def test_a_cancelled_call_ends_its_attempts_and_has_no_answer():
+    engine, first = started(HEDGED, replicas=2)
+    hedge = engine.advance(1).attempt
+    assert engine.route.target.lines.in_flight == 2 and hedge.replica is not first.replica
+    engine.cancel(2)
+    assert engine.advance(2) == Finish("cancelled", None)
+    assert [(each.outcome, each.ended_at) for each in engine.running] == [(CANCELLED, 2)] * 2
+    assert engine.route.target.lines.in_flight == first.replica.in_flight == hedge.replica.in_flight == 0
+
+
+def test_a_cancelled_call_leaves_its_line():
+    engine, first = started(Policy())
+    engine.report(first, told_to_wait(5, 429), 1)
+    assert tickets(engine.route) == 1
+    engine.cancel(3)
+    assert tickets(engine.route) == 0 and engine.waits.in_line == {"rate_limit": 2}
+
+
+def test_cancelling_a_finished_call_changes_nothing():
+    engine, first = started(Policy())
+    engine.report(first, OK, 1)
+    engine.cancel(2)
+    assert engine.advance(2) == Finish("ok", first) and engine.route.target.lines.in_flight == 0
+
+
+def test_an_old_answer_spends_no_attempt_and_no_budget():
+    engine, attempt = started(Policy(retry=Retry(attempts=2), budget=Budget(ratio=0, reserve=1)))
+    for now in (1, 2):
+        engine.report_old_answer(attempt, DOWN, now)
+        assert (attempt.outcome, attempt.ended_at, engine.may_answer_with(attempt)) == (DOWN, now, True)
+        attempt = engine.advance(now).attempt
+        assert (attempt.kind, attempt.previous, engine.route.target.lines.in_flight) == ("retry", 0, 1)
+    engine.report(attempt, DOWN, 3)
+    engine.report(last := engine.advance(9).attempt, DOWN, 10)
+    assert engine.advance(10) == Finish("attempts", last)
+
+
+def test_a_stream_is_in_flight_at_its_replica_until_its_body_ends():
+    engine, first = started(Policy(), replicas=2)
+    engine.report(first, OK, 1, streaming=True)
+    assert first.replica.in_flight == 1
+    engine.body_ended(OK)
+    assert first.replica.in_flight == 0
+
+
+def test_a_deadline_that_moves_reaches_attempts_bodies_and_waits():
+    engine, first = started(Policy(attempt_timeout=8), 5)
+    engine.move_deadline(20, 30)
+    assert first.expires == 8
+    engine.move_deadline(4, 6)
+    assert first.expires == 4
+    first.responded_at = 1
+    engine.move_deadline(4, 6)
+    assert first.expires == 6
+    engine.report(first, DOWN, 1)
+    engine.move_deadline(50, 50)
+    engine.report(engine.advance(2).attempt, told_to_wait(10), 3)
+    assert engine.advance(3) == Wait(13, skippable=True)
+
+
+def test_only_answers_that_may_yet_be_given_are_kept():
+    engine, _ = started(Policy(retry=Retry(attempts=4)))
+    for now in (1, 2, 3):
+        engine.report(engine.running[0], DOWN, now)
+        engine.advance(now)
+    assert [engine.may_answer_with(each) for each in engine.attempts] == [True, False, True, False]
+    engine.report(engine.running[0], OK, 4)
+    assert [engine.may_answer_with(each) for each in engine.attempts] == [False, False, False, True]
+
+
+def test_no_retry_starts_at_the_deadline_and_the_last_failure_is_the_answer():
+    engine, first = started(Policy(), 5)
+    engine.report(first, told_to_wait(1), 1)
+    assert engine.advance(5) == Finish("deadline", first)
+
+
+def test_no_hedge_starts_at_the_deadline_or_once_a_response_has_begun():
+    late, _ = started(HEDGED, 1)
+    answering, first = started(HEDGED)
+    first.responded_at = 0.5
+    assert late.advance(1) == answering.advance(1) == Wait(NEVER, skippable=False)
+
+
+def test_a_repeat_from_above_is_not_hedged():
+    engine, _ = started(HEDGED, inherited=1)
+    assert (engine.advance(5), engine.unhedged) == (Wait(NEVER, skippable=False), "upstream_retry")
+
+
+@pytest.mark.parametrize(
+    ("failure", "next_hedge"), [(DOWN, 2), (told_to_wait(3), 4.5), (Outcome("status", 503, stop=True), NEVER)]
+)
+def test_a_hint_holds_back_the_next_hedge_and_a_stop_ends_them(failure, next_hedge):
+    engine, _ = started(Policy(hedge=Hedge(delay=1, attempts=3)))
+    engine.report(engine.advance(1).attempt, failure, 1.5)
+    assert engine.advance(1.5) == Wait(next_hedge, skippable=False)
+
+
+def test_under_a_service_config_a_non_fatal_code_starts_the_next_hedge_and_any_other_ends_the_call():
+    engine, _ = started(A6Policy(retry=None, hedge=Hedge(delay=1, attempts=3), non_fatal=frozenset({503})))
+    engine.report(engine.advance(1).attempt, DOWN, 1.5)
+    engine.report(third := engine.advance(1.5).attempt, Outcome("status", 500), 2)
+    assert (third.kind, engine.advance(2)) == ("hedge", Finish("not_retryable", third))
+
+
+def test_under_a_service_config_pushback_is_exact(monkeypatch):
+    monkeypatch.setattr("hedgerow._base.chance.draw", lambda: 0.5)
+    engine, first = started(A6Policy(retry=A6Retry()))
+    engine.report(first, told_to_wait(2), 1)
+    assert engine.advance(1) == Wait(3, skippable=True)
+
+
+def test_a_replicas_hint_holds_only_that_replica():
+    engine, first = started(Policy(), replicas=2)
+    engine.report(first, told_to_wait(5), 1)
+    second = engine.advance(1).attempt
+    assert second.replica is not first.replica and first.replica.held_until == 6
+    engine.report(second, told_to_wait(9), 2)
+    assert (engine.hint_left(2), engine.advance(2)) == (4, Wait(6, skippable=True))
+    assert engine.advance(6).attempt.replica is first.replica
+
+
+def test_a_rate_limits_hint_holds_the_call_at_every_replica():
+    engine, first = started(Policy(), replicas=2)
+    engine.report(first, told_to_wait(5, 429), 1)
+    assert engine.advance(1) == Wait(6, skippable=True) and first.replica.held_until < 1
+
+
+@pytest.mark.parametrize("deadline", [7, 20])
+def test_a_retry_waits_again_if_every_replica_has_since_said_wait(deadline):
+    engine, first = started(Policy(), deadline, replicas=2)
+    engine.report(first, DOWN, 1)
+    for replica in engine.route.replicas():
+        replica.held_until = 8
+    assert engine.advance(1) == (Wait(8, skippable=True) if deadline > 8 else Finish("deadline", first))
+
+
+def test_an_open_breaker_stops_retries_and_new_calls():
+    policy = Policy(breaker=Breaker(consecutive=1))
+    (running, first), (backing_off, second), (opener, third) = (started(policy) for _ in range(3))
+    backing_off.report(second, told_to_wait(1), 0.5)
+    opener.report(third, Outcome("status", 500), 1)
+    running.report(first, DOWN, 1)
+    assert (running.reason, backing_off.advance(1.5)) == ("breaker", Finish("breaker", second))
+    assert engine_of(running.route).advance(2) == Finish("breaker", None)
+
+
+@pytest.mark.parametrize(("rate_limit", "reason"), [(None, "unsafe"), (RateLimit(), None)])
+def test_a_rate_limited_write_is_sent_again_only_to_a_declared_limiter(rate_limit, reason):
+    route = route_of(Policy(rate_limit=rate_limit), "write", protocol="http")
+    limited, failed = engine_of(route), engine_of(route)
+    first, second = limited.advance(0).attempt, failed.advance(0).attempt
+    limited.report(first, told_to_wait(1, 429), 1)
+    failed.report(second, DOWN, 1)
+    assert (limited.reason, failed.reason) == (reason, "unsafe")
+
+
+@pytest.mark.parametrize("first_failure", [Outcome("lost", unsent=True), told_to_wait(1, 429)])
+def test_a_repeated_delete_keeps_its_404_if_the_first_cannot_have_run(first_failure):
+    engine = engine_of(route_of(Policy(), "idempotent", protocol="http"))
+    engine.report(engine.advance(0).attempt, first_failure, 0.1)
+    engine.report(second := engine.advance(2).attempt, Outcome("status", 404), 3)
+    assert engine.advance(3) == Finish("not_retryable", second)
+
+
+def test_a_retry_that_succeeds_is_refunded_only_after_a_quick_failure():
+    left = []
+    for target, failed_at in (("quick", 0.01), ("slow", 0.9)):
+        engine = engine_of(route_of(Policy(budget=Budget(window=999)), target=target))
+        engine.report(engine.advance(0).attempt, DOWN, failed_at)
+        engine.report(engine.advance(1).attempt, OK, 1.01)
+        left.append(engine.route.budget.left(1.01))
+    assert left[0] - left[1] == pytest.approx(1, abs=0.1)
+
+
+def test_unlimited_attempts_that_the_budget_cannot_pay_for_wait_in_line_until_the_server_is_back():
+    world = World(lambda run, attempt: (0.01, OK if world.now > 5 else DOWN))
+    route = route_of(Policy(retry=Retry(attempts=None), budget=Budget(reserve=0)))
+    runs = [world.call(route, 0, 20) for _ in range(10)]
+    assert world.play().success == 1 and world.load < 3.5 and max(run.finished for run in runs) < 7
+    assert {cause for run in runs for cause in run.engine.waits.in_line} == {"outage"}
+
+
+def test_a_full_line_gives_the_last_answer_at_once(monkeypatch):
+    monkeypatch.setattr("hedgerow._calling.waits.LONGEST_LINE", 1)
+    (waiting, first), (excess, second) = started(Policy()), started(Policy())
+    waiting.report(first, told_to_wait(1, 429), 1)
+    excess.report(second, told_to_wait(1, 429), 1)
+    assert (waiting.advance(1), excess.advance(1)) == (Wait(2, skippable=True), Finish("line_full", second))
+
+
+def test_each_tenant_has_its_own_line():
+    route = route_of(Policy(rate_limit=RateLimit(rate=1)))
+    steps = [engine_of(route, tenant=tenant).advance(0) for tenant in ("ash", "elm", "ash")]
+    assert [type(step) for step in steps] == [Send, Send, Wait]
+
+
+@pytest.mark.parametrize(("timeout", "attempts"), [(NEVER, 3), (9, 5)])
+def test_max_wait_is_also_the_total_for_unlimited_attempts_with_no_timeout(timeout, attempts):
+    world = World(lambda run, attempt: (0.01, told_to_wait(2)))
+    run = world.call(route_of(Policy(retry=Retry(attempts=None, max_wait=5))), 0, timeout)
+    world.play()
+    assert (run.engine.reason, len(run.starts)) == ("deadline", attempts)
