@@ -448,3 +448,30 @@ def test_a_deadline_has_passed_at_its_very_instant(start):
     handler.now = deadline.limit().hard
     assert deadline.expired() and deadline.is_too_late() and deadline.cancel_delay() == 0
     assert deadline.limit_for("unknown", handler.now).hard == pytest.approx(15)
+
+
+@pytest.mark.parametrize(("protocol", "relays"), [("http", True), ("grpc", False)])
+def test_only_an_http_handler_may_relay_a_stream_past_its_deadline(protocol, relays):
+    assert Request(Server(protocol), HARD).deadline.relays_streams is relays
+
+
+@pytest.mark.parametrize(("stated_at", "ends"), [(None, 7), (1, 6)])
+def test_a_callers_time_counts_from_when_it_was_stated(start, stated_at, ends):
+    handler = start("read", {})
+    handler.now = 2
+    handler.deadline.caller_allows(5.02, stated_at)
+    assert handler.gets("read") == (ends, NEVER)
+
+
+def test_an_interrupted_handler_with_only_a_soft_deadline_leaves_no_limit_behind(start):
+    handler = start("read", SOFT)
+    handler.deadline.end(interrupted=True)
+    assert handler.gets("read") == UNLIMITED
+
+
+def test_a_late_read_earns_no_grace_for_clean_up(start):
+    handler = start(None, cancel_on_disconnect=True)
+    handler.deadline.sent("unknown")
+    handler.now = 6
+    handler.deadline.sent("read")
+    assert handler.deadline.cancel_delay() == 0

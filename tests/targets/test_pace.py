@@ -254,3 +254,15 @@ def test_a_full_pool_holds_back_the_next_turn_for_at_most_a_second():
     first.turn.waits_for_a_pool = lambda: True
     second = join(line)
     assert [line.poll(second, now) for now in (0.1, 0.25, 1, 1.25)] == [0.25, 0.5, 1.25, None]
+
+
+def test_only_a_rate_limits_line_counts_the_calls_ahead():
+    line = line_of(2, "connection")
+    tickets = [join(line, not_after=0.5) for _ in range(3)]
+    assert set(line.tickets) == set(tickets)
+
+
+def test_a_line_with_no_calls_and_no_ban_is_not_needed_when_room_is_short():
+    line = line_of(0)
+    reject(line.pace, wait=5)
+    assert not line.is_needed(1, 0)
