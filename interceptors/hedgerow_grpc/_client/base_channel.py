@@ -1,8 +1,8 @@
 """The half of an intercepted channel that is the same for both of grpcio's APIs."""
 
 import weakref
-from collections.abc import Callable, MutableMapping
-from typing import Any, Generic
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, ClassVar, Generic
 
 from hedgerow.adapter import Attempt, Client
 from hedgerow_grpc._client.methods import Endpoint, GrpcClient, Serializer
@@ -11,14 +11,16 @@ from hedgerow_grpc._internals import holds_interceptors
 
 
 class BaseChannel(Ours, Generic[Channel]):
+    _multi_callables: ClassVar[Mapping[str, Callable[[Endpoint, Any], object]]]
+
     def __init__(self, client: Client, pool: ChannelPool[Channel], replay_limit: int) -> None:
+        super().__init__()
         self._pool = pool
+        # Calls that have not ended. One that waits to retry is on no inner channel, yet `close` must end it.
+        self._live: set[Any] = set()
         nameless = pool.addresses == ("#0",)  # one channel that grpcio did not make
         self._client = GrpcClient(client, replay_limit, pool.name, None if nameless else pool)
         self._hedgerow_describe = self._client.describe
-
-    def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:
-        raise NotImplementedError
 
     def _prepare(self, channel: Channel) -> None:
         """A method is about to be made on this replica's channel."""
@@ -58,9 +60,9 @@ class BaseChannel(Ours, Generic[Channel]):
         if pool.fixed and not (pool.has_inner_layers or holds_interceptors(self)):
             operation = operation._replace(inner_layers=False)
         endpoint = Endpoint(
-            self._client, operation, lease, pool.release, lambda: pool.has_inner_layers, request_serializer
+            self._client, operation, lease, self._live, pool.release, pool.may_block, request_serializer
         )
-        return self._multi_callable(shape, endpoint)
+        return self._multi_callables[shape](endpoint, pool)
 
     def unary_unary(self, *args: Any, **kwargs: Any) -> Any:
         return self._method("unary_unary", *args, **kwargs)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 import grpc
 
@@ -12,7 +12,6 @@ from hedgerow_grpc._client.base_channel import BaseChannel
 from hedgerow_grpc._client.call import snapshot, winner
 from hedgerow_grpc._client.errors import CLOSED, Finished, LocalRpcError
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
-from hedgerow_grpc._client.progress import BlockingCallState
 from hedgerow_grpc._client.replicas import ChannelPool
 from hedgerow_grpc._client.rpc import ResponseStream, Rpc
 from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingStreamSender, UnarySender
@@ -20,7 +19,6 @@ from hedgerow_grpc._internals import CLOSED_BLOCKING
 from hedgerow_grpc._status import Pairs
 
 Subscriber = Callable[[grpc.ChannelConnectivity], None]
-Kind = TypeVar("Kind", bound=BlockingGrpcSender)
 
 
 class _Pool(ChannelPool[grpc.Channel]):
@@ -35,15 +33,14 @@ class _Pool(ChannelPool[grpc.Channel]):
         in_thread(channel.close)  # it waits for grpcio's own thread, which may be this one
 
 
-class _MultiCallable(Generic[Kind]):
+class _MultiCallable:
     """The methods of a subclass take what `_call` takes."""
 
-    _sender: type[Kind]
+    _sender: type[BlockingGrpcSender] = BlockingStreamSender
 
-    def __init__(self, endpoint: Endpoint, pool: _Pool, live: set[BlockingCallState]) -> None:
+    def __init__(self, endpoint: Endpoint, pool: _Pool) -> None:
         self._endpoint = endpoint
         self._pool = pool
-        self._live = live
 
     def _call(
         self,
@@ -53,14 +50,14 @@ class _MultiCallable(Generic[Kind]):
         credentials: grpc.CallCredentials | None = None,
         wait_for_ready: bool | None = None,
         compression: grpc.Compression | None = None,
-    ) -> Call[Kind]:
+    ) -> Call[Any]:
         if self._pool.closed:
             raise ValueError(CLOSED_BLOCKING)
         options = credentials, wait_for_ready, compression
         return self._sender.call(self._endpoint, request, timeout, metadata, options)
 
 
-class _UnaryUnary(_MultiCallable[UnarySender], grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
+class _UnaryUnary(_MultiCallable, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
     _sender = UnarySender
 
     def __call__(
@@ -80,19 +77,15 @@ class _UnaryUnary(_MultiCallable[UnarySender], grpc.UnaryUnaryMultiCallable):  #
         return run(call), winner(call) or Finished(grpc.StatusCode.OK)
 
     def future(self, request: object, *args: Any, **kwargs: Any) -> Rpc:  # type: ignore[override]
-        return Rpc(self._call(snapshot(request), *args, **kwargs), self._live)
+        return Rpc(self._call(snapshot(request), *args, **kwargs))
 
 
-class _UnaryStream(_MultiCallable[BlockingStreamSender], grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
-    _sender = BlockingStreamSender
-
+class _UnaryStream(_MultiCallable, grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request: object, *args: Any, **kwargs: Any) -> ResponseStream:  # type: ignore[override]
-        return ResponseStream(self._call(request, *args, **kwargs), self._live)
+        return ResponseStream(self._call(request, *args, **kwargs))
 
 
-class _StreamUnary(_MultiCallable[BlockingStreamSender], grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
-    _sender = BlockingStreamSender
-
+class _StreamUnary(_MultiCallable, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request_iterator: object, *args: Any, **kwargs: Any) -> object:
         return self.with_call(request_iterator, *args, **kwargs)[0]
 
@@ -104,34 +97,22 @@ class _StreamUnary(_MultiCallable[BlockingStreamSender], grpc.StreamUnaryMultiCa
             rpc.cancel()
 
     def future(self, request_iterator: object, *args: Any, **kwargs: Any) -> Rpc:  # type: ignore[override]
-        return Rpc(self._call(request_iterator, *args, **kwargs), self._live)
+        return Rpc(self._call(request_iterator, *args, **kwargs))
 
 
-class _StreamStream(_MultiCallable[BlockingStreamSender], grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
-    _sender = BlockingStreamSender
-
+class _StreamStream(_MultiCallable, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request_iterator: object, *args: Any, **kwargs: Any) -> ResponseStream:  # type: ignore[override]
-        return ResponseStream(self._call(request_iterator, *args, **kwargs), self._live)
-
-
-_MULTI_CALLABLES: dict[str, Callable[[Endpoint, _Pool, set[BlockingCallState]], object]] = {
-    "unary_unary": _UnaryUnary,
-    "unary_stream": _UnaryStream,
-    "stream_unary": _StreamUnary,
-    "stream_stream": _StreamStream,
-}
+        return ResponseStream(self._call(request_iterator, *args, **kwargs))
 
 
 class _Channel(BaseChannel[grpc.Channel], grpc.Channel):
     _pool: _Pool
-
-    def __init__(self, client: Client, pool: _Pool, replay_limit: int) -> None:
-        super().__init__(client, pool, replay_limit)
-        # Calls that have not ended. One that waits to retry is on no inner channel, yet `close` must end it.
-        self._live: set[BlockingCallState] = set()
-
-    def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:
-        return _MULTI_CALLABLES[shape](endpoint, self._pool, self._live)
+    _multi_callables: ClassVar = {
+        "unary_unary": _UnaryUnary,
+        "unary_stream": _UnaryStream,
+        "stream_unary": _StreamUnary,
+        "stream_stream": _StreamStream,
+    }
 
     def subscribe(self, callback: Subscriber, try_to_connect: bool = False) -> None:
         """The callback hears of every replica's changes, so `channel_ready_future` waits for any one."""

@@ -1,5 +1,6 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, Unpack
 
@@ -34,19 +35,6 @@ class _Fields(NamedTuple):
 
 class _Details(_Fields, grpc.ClientCallDetails):
     """A named tuple, like grpcio's own, because inner interceptors call `_replace`."""
-
-
-class _Continuation:
-    """Makes a `continuation` look like a multi-callable. It blocks unless the caller asked for a future."""
-
-    def __init__(self, continuation: Continuation, method: str) -> None:
-        self._continuation = continuation
-        self._method = method
-
-    def __call__(self, request: object, **details: Any) -> BlockingRpc:
-        return self._continuation(_Details(self._method, **details), request)
-
-    future = __call__
 
 
 class ClientInterceptor(
@@ -94,15 +82,19 @@ class ClientInterceptor(
     def _start(
         self, continuation: Continuation, details: grpc.ClientCallDetails, request: object, shape: str
     ) -> BlockingRpc:
+        def send(request: object, **attempt: Any) -> BlockingRpc:
+            """It blocks unless the caller asked for a future."""
+            return continuation(_Details(details.method, **attempt), request)
+
         register_behind(continuation, details.method)
-        start = _Continuation(continuation, details.method)
         operation = self._client.operation(details.method, shape)
+        start = send if operation.response_streaming else types.SimpleNamespace(future=send)
         options: Any = tuple(getattr(details, name, None) for name in _Fields._fields[3:])
         sender = UnarySender if shape == "unary_unary" else BlockingStreamSender
-        endpoint = Endpoint(self._client, operation, lambda attempt: start)
+        endpoint = Endpoint(self._client, operation, lambda attempt: start, set())
         # A request that is only rewindable is retried, and never hedged.
         call = sender.call(endpoint, request, details.timeout, details.metadata, options, "rewindable")
-        return (ResponseStream if operation.response_streaming else Rpc)(call, set())
+        return (ResponseStream if operation.response_streaming else Rpc)(call)
 
     def intercept_unary_unary(
         self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object

@@ -86,6 +86,7 @@ class Endpoint:
     client: GrpcClient
     operation: Operation
     lease: Callable[[Attempt], Any]
+    live: set[Any]  # holds the state of each call until it ends
     release: Callable[[Attempt], None] = lambda attempt: None
     may_block: Callable[[], bool] = lambda: True
     serializer: Serializer | None = None

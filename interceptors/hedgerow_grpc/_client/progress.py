@@ -25,7 +25,7 @@ class BlockingCallState:
     Hedgerow read ahead, is still to be taken: in grpcio that call runs until it is, or until its deadline.
     """
 
-    def __init__(self, call: Call[BlockingGrpcSender], live: set["BlockingCallState"]) -> None:
+    def __init__(self, call: Call[BlockingGrpcSender]) -> None:
         self.call = call
         self.value: object = NO_MESSAGE
         self.error: Exception | None = None
@@ -36,7 +36,7 @@ class BlockingCallState:
         self._lock = threading.Lock()
         self._callbacks: list[Callable[[], object]] = []
         self._deadline: Timer | None = None
-        self._live = live
+        self._live = call.sender.endpoint.live
         self._background = BackgroundCall(call)
 
     def launch(self) -> None:
@@ -161,12 +161,8 @@ class BlockingCallState:
             in_thread(lambda: self._call_back(callbacks))
 
     def _end_attempt(self, error: Exception | None, *, cancelled: bool) -> Exception | None:
-        sender, number = self.call.sender, self.call.winner
-        if isinstance(sender, BlockingStreamSender):
-            if cancelled and (attempt := sender.attempts.get(number)) is not None:
-                sender.interrupt(attempt)
-            error = sender.end_stream(number, error, cancelled=cancelled)
-            sender.close(number)
+        if isinstance(self.call.sender, BlockingStreamSender):
+            return self.call.sender.end_stream(self.call.winner, error, cancelled=cancelled)
         return error
 
     def _call_back(self, callbacks: list[Callable[[], object]]) -> None:

@@ -134,9 +134,7 @@ class StreamSender(GrpcSender[Rpc]):
         if (attempt := self.attempts.get(number)) is not None:
             attempt.on_expiry(callback)
 
-    def end_stream(
-        self, number: int | None, error: Exception | None, *, cancelled: bool = False
-    ) -> Exception | None:
+    def end_stream(self, number: int | None, error: Exception | None, *, cancelled: bool) -> Exception | None:
         """The winner's stream has ended. Give the error for the caller."""
         attempt = self.attempts.pop(number, None)
         if attempt is None:

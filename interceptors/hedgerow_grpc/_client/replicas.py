@@ -15,6 +15,8 @@ from hedgerow.adapter._toolkit import Dns, call_later, in_thread
 from hedgerow_grpc._internals import AnyChannel, Core, State, is_plain, is_understood, layers
 
 Channel = TypeVar("Channel", bound=AnyChannel)
+# One channel, one for each replica, or a function that opens one to an address.
+Channels = Channel | Sequence[Channel] | Callable[[str], Channel]
 
 TWICE = "this channel is already intercepted by Hedgerow; a second layer would multiply its retries"
 
@@ -57,11 +59,7 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
 
     kind: ClassVar[type[AnyChannel]]
 
-    def __init__(
-        self,
-        channel: Channel | Sequence[Channel] | Callable[[str], Channel],
-        replicas: Sequence[str] | Resolver | None,
-    ) -> None:
+    def __init__(self, channel: Channels[Channel], replicas: Sequence[str] | Resolver | None) -> None:
         is_understood(self.kind)
         self.lock = threading.RLock()
         self.current: dict[str, Subchannel[Channel]] = {}  # replaced, never changed
@@ -112,12 +110,6 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
     def opened(self, channel: Channel) -> None:
         """A replica has been added. The lock is held."""
 
-    @property
-    def only_channel(self) -> Channel | None:
-        """Its one channel, if it will never have another."""
-        fixed = self._open is None and len(self.current) == 1
-        return self.current[self.addresses[0]].channel if fixed else None
-
     # For the engine
 
     def is_ready(self, address: str) -> bool:
@@ -147,6 +139,9 @@ class ChannelPool(Replicas, abc.ABC, Generic[Channel]):
         return best
 
     # For attempts
+
+    def may_block(self) -> bool:
+        return self.has_inner_layers
 
     def lease(self, attempt: Attempt) -> Subchannel[Channel]:
         """The channel to send on, which stays open until `release`."""

@@ -15,8 +15,8 @@ from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingStreamSend
 
 
 class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
-    def __init__(self, call: Call[BlockingGrpcSender], live: set[BlockingCallState]) -> None:
-        self._progress = BlockingCallState(call, live)
+    def __init__(self, call: Call[BlockingGrpcSender]) -> None:
+        self._progress = BlockingCallState(call)
         self._progress.launch()
 
     def __del__(self) -> None:

@@ -191,8 +191,12 @@ class BlockingStreamSender(StreamSender[BlockingRpc], BlockingGrpcSender):
             self.endpoint.release(attempt)
         self._over[attempt.number].put(isinstance(rpc, grpc.Call))
 
-    def close(self, winner: int | None) -> None:
-        """The call has ended: let go of the threads that feed it."""
+    def end_stream(self, number: int | None, error: Exception | None, *, cancelled: bool) -> Exception | None:
+        """It also lets go of the threads that feed the call."""
+        if cancelled and (attempt := self.attempts.get(number)) is not None:
+            self.interrupt(attempt)
+        error = super().end_stream(number, error, cancelled=cancelled)
         self.retire()
-        if winner is not None:
-            self._over[winner].put(True)
+        if number is not None:
+            self._over[number].put(True)
+        return error

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 import grpc
 
@@ -13,11 +13,11 @@ from hedgerow.adapter._toolkit import ClientOptions, check_keywords
 from hedgerow_grpc._client.base_channel import BaseChannel
 from hedgerow_grpc._client.call import Options
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
-from hedgerow_grpc._client.replicas import ChannelPool
+from hedgerow_grpc._client.replicas import ChannelPool, Channels
 from hedgerow_grpc._internals import CLOSED_ASYNC, InterceptorLists, State
 from hedgerow_grpc._status import Pairs
 from hedgerow_grpc.aio._client import rpc
-from hedgerow_grpc.aio._client.progress import AsyncCallState, StreamCallState, UnaryCallState
+from hedgerow_grpc.aio._client.progress import StreamCallState, UnaryCallState
 from hedgerow_grpc.aio._client.senders import AsyncRpc, AsyncStreamSender, UnarySender
 
 _STREAMS = {(False, True): rpc.UnaryStream, (True, False): rpc.StreamUnary, (True, True): rpc.StreamStream}
@@ -27,30 +27,24 @@ _LOOK_AGAIN = 0.02
 
 
 def start(
-    endpoint: Endpoint,
-    live: set[AsyncCallState],
-    request: object,
-    timeout: float | None,
-    metadata: Pairs | None,
-    options: Options,
+    endpoint: Endpoint, request: object, timeout: float | None, metadata: Pairs | None, options: Options
 ) -> AsyncRpc:
     uploads, downloads = endpoint.operation.request_streaming, endpoint.operation.response_streaming
     if not (uploads or downloads):
         call = UnarySender.call(endpoint, request, timeout, metadata, options)
-        return rpc.UnaryUnary(UnaryCallState(call, live))
+        return rpc.UnaryUnary(UnaryCallState(call))
     stream = AsyncStreamSender.call(endpoint, request, timeout, metadata, options)
-    return _STREAMS[uploads, downloads](StreamCallState(stream, live))
+    return _STREAMS[uploads, downloads](StreamCallState(stream))
 
 
 class _Pool(ChannelPool[grpc.aio.Channel]):
     """An asyncio channel belongs to the loop on which it is made, so changes are made there."""
 
     kind = grpc.aio.Channel
+    closing = False  # it takes no new call, though those that run may still retry
 
     def __init__(
-        self,
-        channel: grpc.aio.Channel | Sequence[grpc.aio.Channel] | Callable[[str], grpc.aio.Channel],
-        replicas: Sequence[str] | Resolver | None,
+        self, channel: Channels[grpc.aio.Channel], replicas: Sequence[str] | Resolver | None
     ) -> None:
         self.disposing: set[asyncio.Task[None]] = set()
         if callable(replicas):
@@ -70,9 +64,9 @@ class _Pool(ChannelPool[grpc.aio.Channel]):
 
 
 class _MultiCallable:
-    def __init__(self, endpoint: Endpoint, channel: "_Channel") -> None:
+    def __init__(self, endpoint: Endpoint, pool: _Pool) -> None:
         self._endpoint = endpoint
-        self._channel = channel
+        self._pool = pool
 
     def __call__(
         self,
@@ -83,10 +77,10 @@ class _MultiCallable:
         wait_for_ready: bool | None = None,
         compression: grpc.Compression | None = None,
     ) -> AsyncRpc:
-        if self._channel.closing:
+        if self._pool.closing:
             raise grpc.aio.UsageError(CLOSED_ASYNC)
         options = credentials, wait_for_ready, compression
-        return start(self._endpoint, self._channel.live, request, timeout, metadata, options)
+        return start(self._endpoint, request, timeout, metadata, options)
 
 
 class _ManyRequests(_MultiCallable):
@@ -110,28 +104,16 @@ class _StreamStream(_ManyRequests, grpc.aio.StreamStreamMultiCallable):  # type:
     pass
 
 
-_MULTI_CALLABLES: dict[str, type[_MultiCallable]] = {
-    "unary_unary": _UnaryUnary,
-    "unary_stream": _UnaryStream,
-    "stream_unary": _StreamUnary,
-    "stream_stream": _StreamStream,
-}
-
-
 class _Channel(BaseChannel[grpc.aio.Channel], InterceptorLists, grpc.aio.Channel):
     """Its connectivity is that of its best replica."""
 
     _pool: _Pool
-
-    def __init__(self, client: Client, pool: _Pool, replay_limit: int) -> None:
-        BaseChannel.__init__(self, client, pool, replay_limit)
-        InterceptorLists.__init__(self)
-        # Calls that have not ended. One that waits to retry is on no inner channel, yet `close` must end it.
-        self.live: set[AsyncCallState] = set()
-        self.closing = False  # it takes no new call, though those that run may still retry
-
-    def _multi_callable(self, shape: str, endpoint: Endpoint) -> object:
-        return _MULTI_CALLABLES[shape](endpoint, self)
+    _multi_callables: ClassVar = {
+        "unary_unary": _UnaryUnary,
+        "unary_stream": _UnaryStream,
+        "stream_unary": _StreamUnary,
+        "stream_stream": _StreamStream,
+    }
 
     def _prepare(self, channel: grpc.aio.Channel) -> None:
         self._share_interceptors(channel)
@@ -140,10 +122,11 @@ class _Channel(BaseChannel[grpc.aio.Channel], InterceptorLists, grpc.aio.Channel
         return self._pool.state(try_to_connect)
 
     async def wait_for_state_change(self, last_observed_state: State) -> None:
-        if self.closing:
+        if self._pool.closing:
             raise grpc.aio.UsageError(CLOSED_ASYNC)
-        if (only := self._pool.only_channel) is not None:
-            return await only.wait_for_state_change(last_observed_state)
+        if self._pool.fixed and len(self._pool.current) == 1:
+            [only] = self._pool.current.values()
+            return await only.channel.wait_for_state_change(last_observed_state)
         while self.get_state() is last_observed_state:
             await asyncio.sleep(_LOOK_AGAIN)
 
@@ -154,12 +137,12 @@ class _Channel(BaseChannel[grpc.aio.Channel], InterceptorLists, grpc.aio.Channel
     async def close(self, grace: float | None = None) -> None:
         if grace and grace < 0 and not self._pool.closed:
             raise ValueError(f"grace must be non-negative, got {grace}.")
-        self.closing = True
+        self._pool.closing = True
         try:
-            if grace and self.live:
-                await asyncio.wait([progress.end for progress in self.live], timeout=grace)
+            if grace and self._live:
+                await asyncio.wait([progress.end for progress in self._live], timeout=grace)
         finally:
-            ending = [progress.end for progress in self.live.copy() if progress.cancel()]
+            ending = [progress.end for progress in self._live.copy() if progress.cancel()]
             for channel in self._pool.shut_down():
                 await channel.close(None)
         if ending := [*ending, *self._pool.disposing]:

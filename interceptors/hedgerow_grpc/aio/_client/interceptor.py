@@ -13,7 +13,6 @@ from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint, GrpcClient
 from hedgerow_grpc._client.replicas import Ours
 from hedgerow_grpc._internals import WriteQueue
 from hedgerow_grpc.aio._client.channel import start
-from hedgerow_grpc.aio._client.progress import AsyncCallState
 from hedgerow_grpc.aio._client.senders import AsyncRpc
 
 Continuation = Callable[[ClientCallDetails, Any], Any]
@@ -23,7 +22,7 @@ class _Interceptor(Ours):
     def __init__(self, client: GrpcClient) -> None:
         self._client = client
         self._hedgerow_describe = client.describe
-        self._live: set[AsyncCallState] = set()  # the event loop holds their tasks only weakly
+        self._live: set[object] = set()  # the event loop holds the tasks of calls only weakly
 
     def _start(
         self, continuation: Continuation, details: ClientCallDetails, request: object, shape: str
@@ -34,9 +33,9 @@ class _Interceptor(Ours):
             return continuation(ClientCallDetails(details.method, **attempt), request)
 
         operation = self._client.operation(details.method, shape)
-        endpoint = Endpoint(self._client, operation, lambda attempt: send)
+        endpoint = Endpoint(self._client, operation, lambda attempt: send, self._live)
         options = details.credentials, details.wait_for_ready, None
-        call = start(endpoint, self._live, request, details.timeout, details.metadata, options)
+        call = start(endpoint, request, details.timeout, details.metadata, options)
         if operation.request_streaming:
             call.queue = WriteQueue.behind(request, snapshot)
         return call

@@ -28,10 +28,10 @@ class AsyncCallState(abc.ABC):
     error: Exception | None = None  # kept, as a caller may ask only for the code
     cancelling = False
 
-    def __init__(self, call: Call[AsyncGrpcSender], live: set["AsyncCallState"]) -> None:
+    def __init__(self, call: Call[AsyncGrpcSender]) -> None:
         self.call = call
-        self._live = live
-        live.add(self)
+        self._live = call.sender.endpoint.live
+        self._live.add(self)
 
     @abc.abstractmethod
     def _interrupt(self) -> None: ...
@@ -86,8 +86,8 @@ class UnaryCallState(AsyncCallState):
     _end: asyncio.Future[None] | None = None
     _state: Literal["running", "ended", "cancelled"] = "running"
 
-    def __init__(self, call: Call[AsyncGrpcSender], live: set[AsyncCallState]) -> None:
-        AsyncCallState.__init__(self, call, live)
+    def __init__(self, call: Call[AsyncGrpcSender]) -> None:
+        AsyncCallState.__init__(self, call)
         if call.may_repeat:
             call.sender.request = snapshot(call.sender.request)
         self._loop = asyncio.get_event_loop()
@@ -158,8 +158,8 @@ class UnaryCallState(AsyncCallState):
 class StreamCallState(AsyncCallState):
     call: Call[AsyncStreamSender]
 
-    def __init__(self, call: Call[AsyncStreamSender], live: set[AsyncCallState]) -> None:
-        super().__init__(call, live)
+    def __init__(self, call: Call[AsyncStreamSender]) -> None:
+        super().__init__(call)
         self.end = asyncio.get_event_loop().create_task(self._run())
         self.answered = False  # no other attempt will follow
         self._may_end = asyncio.Event()  # the message that was read ahead has been taken
@@ -179,7 +179,7 @@ class StreamCallState(AsyncCallState):
             if (rpc := winner(call)) is not None:
                 loop = asyncio.get_running_loop()
                 call.sender.on_expiry(call.winner, lambda: loop.call_soon_threadsafe(call.sender.expire, rpc))
-                self.error = call.sender.end_stream(call.winner, await self._outcome(rpc))
+                self.error = call.sender.end_stream(call.winner, await self._outcome(rpc), cancelled=False)
             if call.sender.responses is not None and not isinstance(self.value, Marker):
                 # In grpcio a call runs until its last message is read, or until its deadline.
                 self._stop_writing()

@@ -133,9 +133,8 @@ class _Reader(_Stream):
         message = await self._progress.read()
         return grpc.aio.EOF if message is END else message
 
-
-class _CancelledWhenDropped(_Stream):
     def __del__(self) -> None:
+        """As in grpcio, a response stream that is dropped is cancelled."""
         progress = self._progress
         if not progress.end.done():
             with contextlib.suppress(RuntimeError):  # the loop is closed
@@ -146,7 +145,7 @@ class UnaryUnary(_OneResponse[UnaryCallState], grpc.aio.UnaryUnaryCall):  # type
     pass
 
 
-class UnaryStream(_Reader, _CancelledWhenDropped, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
+class UnaryStream(_Reader, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
     pass
 
 
@@ -154,5 +153,5 @@ class StreamUnary(Writer, _OneResponse[StreamCallState], grpc.aio.StreamUnaryCal
     pass
 
 
-class StreamStream(Writer, _Reader, _CancelledWhenDropped, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
+class StreamStream(Writer, _Reader, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
     pass
