@@ -9,15 +9,11 @@ import grpc
 
 from hedgerow.adapter._toolkit import IdempotencyOptions, Identity, KeyedService, Problem, check_keywords
 from hedgerow_grpc._server.keyed import Context, Handler, KeyedCall, Recorder, Reply, keys_of
-from hedgerow_grpc._server.methods import Behavior, behavior_of
+from hedgerow_grpc._server.methods import Behavior
 
 
 def reply_blocking(
-    call: KeyedCall,
-    behavior: Behavior,
-    request: object,
-    context: Context,
-    loop: asyncio.AbstractEventLoop | None = None,
+    call: KeyedCall, request: object, context: Context, loop: asyncio.AbstractEventLoop | None = None
 ) -> Reply:
     keyed = call.open()
     if isinstance(keyed, Problem):
@@ -27,7 +23,7 @@ def reply_blocking(
     recorder, response = Recorder(context, keyed), None
     try:
         with recorder.running():
-            response = behavior(request, recorder)
+            response = call.behavior(request, recorder)
         reply = recorder.reply(response)
         keyed.finish(call.record(reply))
         return reply
@@ -84,5 +80,4 @@ class IdempotencyInterceptor(grpc.ServerInterceptor):
         if handler is None or not (keys := keys_of(handler_call_details, handler)):
             return handler
         call = KeyedCall(self._service, keys, handler_call_details.method, handler)
-        behavior = behavior_of(handler)
-        return call.handler(keyed_blocking(behavior, functools.partial(reply_blocking, call, behavior)))
+        return call.handler(keyed_blocking(call.behavior, functools.partial(reply_blocking, call)))

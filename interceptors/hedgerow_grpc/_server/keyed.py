@@ -23,6 +23,7 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 # grpcio gives a servicer context of three unrelated classes, depending on the server and the handler.
 Context: TypeAlias = Any
+Keyed: TypeAlias = KeyedRequest[Context]
 
 
 def keys_of(details: grpc.HandlerCallDetails, handler: Handler) -> list[str]:
@@ -77,6 +78,7 @@ class KeyedCall:
         self, service: KeyedService[Context], keys: list[str], method: str, handler: Handler
     ) -> None:
         self.bodies: list[bytes] = []
+        self.behavior = behavior_of(handler)
         self._service = service
         self._keys = keys
         self._method = method
@@ -102,7 +104,7 @@ class KeyedCall:
         serialize = self._handler.response_serializer
         return serialize(response) if serialize else cast(bytes, response)
 
-    def open(self) -> KeyedRequest[Context] | Problem:
+    def open(self) -> Keyed | Problem:
         if _is_stream(self._handler):
             return _STREAM
         if not self.bodies:
@@ -141,7 +143,7 @@ class Recorder:
 
     _no_deadline: float | None = _NO_DEADLINE
 
-    def __init__(self, context: Context, keyed: KeyedRequest[Context]) -> None:
+    def __init__(self, context: Context, keyed: Keyed) -> None:
         self._context = context
         self._keyed = keyed
         self._code: grpc.StatusCode | int | None = None

@@ -7,17 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Unpack
 
 from hedgerow import ConfigError
-from hedgerow.adapter._toolkit import (
-    Answer,
-    IdempotencyOptions,
-    Identity,
-    KeyedRequest,
-    KeyedService,
-    Problem,
-    check_keywords,
-    idempotency_keys,
-    releasing,
-)
+from hedgerow.adapter import _toolkit
+from hedgerow.adapter._toolkit import Answer, IdempotencyOptions, Identity, KeyedRequest, Problem
 from hedgerow_http._asgi import messages
 from hedgerow_http._asgi.lifespan import run_lifespan
 from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send, decoded, encoded
@@ -61,8 +52,8 @@ class IdempotencyMiddleware:
         if isinstance(app, HedgerowMiddleware):
             raise ConfigError(_WRONG_ORDER)
         self.app = app
-        check_keywords("IdempotencyMiddleware", options, IdempotencyOptions)
-        self._service = KeyedService("http", store=store, caller=caller, **options)
+        _toolkit.check_keywords("IdempotencyMiddleware", options, IdempotencyOptions)
+        self._service = _toolkit.KeyedService("http", store=store, caller=caller, **options)
         check_app("IdempotencyMiddleware", "ASGI", app, if_other=", and has no form for WSGI")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,9 +63,9 @@ class IdempotencyMiddleware:
             )
         if scope["type"] != "http" or _ADMITTED in scope:  # a mounted application may have the middleware too
             return await self.app(scope, receive, send)
-        keys = idempotency_keys(decoded(scope["headers"]))
+        keys = _toolkit.idempotency_keys(decoded(scope["headers"]))
         if not keys or DECLARED_SAFETY.get(scope["method"]) == "read":
-            with releasing(None):  # a keyed handler may be calling this application in process
+            with _toolkit.releasing(None):  # a keyed handler may be calling this application in process
                 return await self.app(scope, receive, send)
 
         keyed = KeyedRequest(self._service, keys, scope["method"], scope["path"])

@@ -14,19 +14,10 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Literal, TypeVar
 
-from hedgerow._serving.idempotency import answers
+from hedgerow._serving.idempotency import answers, store
 from hedgerow._serving.idempotency.answers import Answer, Problem
 from hedgerow._serving.idempotency.identity import same_request
-from hedgerow._serving.idempotency.store import (
-    FORMAT,
-    OWNER_BYTES,
-    Failure,
-    Hold,
-    Operation,
-    Record,
-    Release,
-    Result,
-)
+from hedgerow._serving.idempotency.store import Failure, Hold, Operation, Record, Release, Result
 from hedgerow._telemetry.log import logger
 
 Phase = Literal["asking", "running", "storing", "releasing", "over"]
@@ -77,7 +68,7 @@ class Claim:
         self.answer: bytes | None = None
         self.decided: Future[Verdict] = _uncancellable()
         self.first_write: Future[None] = _uncancellable()  # done once the ending has been tried
-        self._hold = Hold(name, os.urandom(OWNER_BYTES), fingerprint, lease, ttl)
+        self._hold = Hold(name, os.urandom(store.OWNER_BYTES), fingerprint, lease, ttl)
         self._started = now
         self._time_left = time_left
         self.timeout = min(time_left, _STORE_TIMEOUT)
@@ -117,7 +108,9 @@ class Claim:
 
     def as_record(self, now: float) -> Record:
         """What the store would say of this claim, if it were up to date."""
-        return Record(FORMAT, self._hold.fingerprint, now - self._started, self._hold.lease, self.answer)
+        return Record(
+            store.FORMAT, self._hold.fingerprint, now - self._started, self._hold.lease, self.answer
+        )
 
     def _on_reply(self, result: Result, now: float, final_before: float) -> None:
         if result is None:
@@ -145,7 +138,7 @@ class Claim:
         self.decided.set_result(verdict)
 
     def judge(self, record: Record) -> Answer | Problem:
-        if record.format != FORMAT:
+        if record.format != store.FORMAT:
             return answers.UNREADABLE
         if not same_request(self._hold.fingerprint, record.fingerprint):
             other = answers.decode(record.answer or b"")

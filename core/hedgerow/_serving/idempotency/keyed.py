@@ -43,15 +43,10 @@ class KeyedRequest(Generic[Source]):
 
     `identify` and `admit` may give what to answer instead. Once both have given None, the key is claimed, and
     every path must reach `finish` or `end`.
-
-    Args:
-        service: The settings and the store.
-        keys: From `idempotency_keys`.
-        method: The HTTP method, which for gRPC is POST.
-        path: The decoded path, with no query.
     """
 
     def __init__(self, service: KeyedService[Source], keys: Sequence[str], method: str, path: str) -> None:
+        """`keys` are from `idempotency_keys`. gRPC's `method` is POST. `path` is decoded, with no query."""
         self.service = service
         self._key = parse_key(keys) or ""
         self._method = method

@@ -9,16 +9,8 @@ from typing import Any, cast
 import redis
 
 from hedgerow._base.errors import ConfigError
-from hedgerow._serving.idempotency.store import (
-    FORMAT,
-    PLACEHOLDER_FORMAT,
-    SEVERAL_SERVICES,
-    Failure,
-    Hold,
-    Operation,
-    Record,
-    Result,
-)
+from hedgerow._serving.idempotency import store
+from hedgerow._serving.idempotency.store import Failure, Hold, Operation, Record, Result
 from hedgerow._telemetry.log import logger
 
 _PREFIX = "hedgerow:idempotency:"
@@ -46,20 +38,20 @@ local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local format, owner, fingerprint, started, lease_ends, answer = unpack(
   call('HMGET', record, 'format', 'owner', 'fingerprint', 'started', 'lease_ends', 'answer'))
-if format and format ~= '{FORMAT}' then return {{0}} end
+if format and format ~= '{store.FORMAT}' then return {{0}} end
 if format and owner ~= ARGV[2] then
-  return {{{FORMAT}, fingerprint, now - started, lease_ends - now, answer or nil}}
+  return {{{store.FORMAT}, fingerprint, now - started, lease_ends - now, answer or nil}}
 end
 if answer then return {{}} end
 local lease = ARGV[6] and 0 or ARGV[4]
-call('HSET', record, 'format', {FORMAT}, 'service', ARGV[1], 'owner', ARGV[2], 'fingerprint', ARGV[3],
+call('HSET', record, 'format', {store.FORMAT}, 'service', ARGV[1], 'owner', ARGV[2], 'fingerprint', ARGV[3],
   'started', started or now, 'lease_ends', now + lease)
 if ARGV[6] then call('HSET', record, 'answer', ARGV[6]) end
 call('PEXPIRE', record, lease + ARGV[5])
 if record ~= KEYS[1] then
   local longest = math.max(call('PTTL', KEYS[1]), lease + ARGV[5])
-  if first ~= '{SEVERAL_SERVICES}' then call('RENAME', KEYS[1], KEYS[1] .. ':' .. first) end
-  call('HSET', KEYS[1], 'format', {PLACEHOLDER_FORMAT}, 'service', '{SEVERAL_SERVICES}')
+  if first ~= '{store.SEVERAL_SERVICES}' then call('RENAME', KEYS[1], KEYS[1] .. ':' .. first) end
+  call('HSET', KEYS[1], 'format', {store.PLACEHOLDER_FORMAT}, 'service', '{store.SEVERAL_SERVICES}')
   call('PEXPIRE', KEYS[1], longest)
 end
 return {{}}
@@ -185,7 +177,7 @@ def _result(reply: Exception | list[Any]) -> Result:
         return _failure(reply)
     if not reply:
         return None
-    if reply[0] != FORMAT:
+    if reply[0] != store.FORMAT:
         return Record(reply[0])
     _, fingerprint, age, lease_left, *answer = reply
-    return Record(FORMAT, fingerprint, age / 1000, lease_left / 1000, *answer)
+    return Record(store.FORMAT, fingerprint, age / 1000, lease_left / 1000, *answer)

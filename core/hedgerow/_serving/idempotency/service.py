@@ -1,5 +1,6 @@
 """The settings and the store that one middleware or interceptor shares between its requests."""
 
+import dataclasses
 import re
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypedDict, TypeVar
@@ -56,38 +57,30 @@ class IdempotencyOptions(TypedDict, total=False):
     max_answer: int
 
 
+@dataclasses.dataclass(eq=False, repr=False)  # the URL of a store may hold a password
 class KeyedService(Generic[Source]):
     """What the keyed requests of one server share, on any thread. A `blocking` one has no event loop."""
 
-    def __init__(
-        self,
-        protocol: Protocol,
-        *,
-        store: str,
-        caller: Callable[[Source], Identity | Awaitable[Identity | None] | None],
-        service: str | None = None,
-        accept_loss: bool = False,
-        ttl: float = 86400,
-        lease: float = 10.0,
-        max_body: int = 10 * 2**20,
-        max_answer: int = 10 * 2**20,
-        blocking: bool = False,
-    ) -> None:
-        if not callable(caller):
+    protocol: Protocol
+    store: str
+    caller: Callable[[Source], Identity | Awaitable[Identity | None] | None]
+    service: str | None = None
+    accept_loss: bool = False
+    ttl: float = 86400
+    lease: float = 10.0
+    max_body: int = 10 * 2**20
+    max_answer: int = 10 * 2**20
+    blocking: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.caller):
             raise ConfigError("caller must be a function that gives the identity of a request's caller")
-        if blocking and is_async(caller):
+        if self.blocking and is_async(self.caller):
             raise ConfigError("caller is async, but this server is not; give a plain function")
-        check_number("ttl", ttl, above=True, most=_LONGEST_TTL)
-        check_number("lease", lease, above=True, most=LONGEST)
-        check_count("max_body", max_body, least=0)
-        check_count("max_answer", max_answer, least=0)
-        self.protocol = protocol
-        self.caller = caller
-        self.ttl = ttl
-        self.lease = lease
-        self.max_body = max_body
-        self.max_answer = max_answer
-        self.body_too_large = Problem(
-            413, "RESOURCE_EXHAUSTED", f"A request with an idempotency key may have at most {max_body} bytes."
-        )
-        self.worker = StoreWorker(open_store(store, service, accept_loss))
+        check_number("ttl", self.ttl, above=True, most=_LONGEST_TTL)
+        check_number("lease", self.lease, above=True, most=LONGEST)
+        check_count("max_body", self.max_body, least=0)
+        check_count("max_answer", self.max_answer, least=0)
+        too_large = f"A request with an idempotency key may have at most {self.max_body} bytes."
+        self.body_too_large = Problem(413, "RESOURCE_EXHAUSTED", too_large)
+        self.worker = StoreWorker(open_store(self.store, self.service, self.accept_loss))

@@ -10,18 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hedgerow._base.errors import ConfigError
-from hedgerow._serving.idempotency.store import (
-    FORMAT,
-    OWNER_BYTES,
-    PLACEHOLDER_FORMAT,
-    SEVERAL_SERVICES,
-    Failure,
-    Hold,
-    Operation,
-    Record,
-    Release,
-    Result,
-)
+from hedgerow._serving.idempotency import store
+from hedgerow._serving.idempotency.store import Failure, Hold, Operation, Record, Release, Result
 
 _BUSY_SECONDS = 1.0
 _SETUP_SECONDS = 10.0
@@ -50,7 +40,7 @@ _PLACEHOLDER = """
 INSERT INTO hedgerow_keys VALUES (?, ?, ?, x'', 0, 0, ?, NULL)
 ON CONFLICT (name) DO UPDATE SET expires = max(expires, excluded.expires)
 """
-_SEVERAL = SEVERAL_SERVICES.encode()
+_SEVERAL = store.SEVERAL_SERVICES.encode()
 _DROP_IF_EXPIRED = "DELETE FROM hedgerow_keys WHERE name = ? AND expires <= ?"
 _RELEASE = "DELETE FROM hedgerow_keys WHERE name = ? AND owner = ?"
 _DROP_EXPIRED = """
@@ -149,7 +139,7 @@ def _locate(database: sqlite3.Connection, operation: Operation, now: float) -> t
     """The name of this service's record, then the service and the expiry of what has the plain name."""
     rows = database.execute(_OWNER, (operation.name, now)).fetchall()
     owner, expires = rows[0] if rows else (b"", 0)
-    first, service = owner[OWNER_BYTES:], operation.owner[OWNER_BYTES:]
+    first, service = owner[store.OWNER_BYTES :], operation.owner[store.OWNER_BYTES :]
     return operation.name + (service if first not in (b"", service) else b""), first, expires
 
 
@@ -187,10 +177,10 @@ def _write_one(database: sqlite3.Connection, operation: Operation, now: float) -
     if name != operation.name:
         if first != _SEVERAL:
             database.execute(_RENAME, (operation.name + first, operation.name))
-        owner, expires = bytes(OWNER_BYTES) + _SEVERAL, max(first_expires, times["expires"])
-        database.execute(_PLACEHOLDER, (operation.name, PLACEHOLDER_FORMAT, owner, expires))
+        owner, expires = bytes(store.OWNER_BYTES) + _SEVERAL, max(first_expires, times["expires"])
+        database.execute(_PLACEHOLDER, (operation.name, store.PLACEHOLDER_FORMAT, owner, expires))
     database.execute(_DROP_IF_EXPIRED, (name, now))
-    database.execute(_HOLD, operation._asdict() | times | {"name": name, "format": FORMAT})
+    database.execute(_HOLD, operation._asdict() | times | {"name": name, "format": store.FORMAT})
     return None
 
 
@@ -203,9 +193,9 @@ _paused = contextlib.ExitStack()
 
 def _before_fork() -> None:
     _no_fork.acquire()
-    for store in _stores:
-        _paused.enter_context(store.lock)
-        store.disconnect()
+    for each in _stores:
+        _paused.enter_context(each.lock)
+        each.disconnect()
 
 
 def _after_fork() -> None:

@@ -7,17 +7,10 @@ from typing import NoReturn, Unpack
 
 import grpc
 
-from hedgerow.adapter._toolkit import (
-    IdempotencyOptions,
-    Identity,
-    KeyedRequest,
-    KeyedService,
-    Problem,
-    check_keywords,
-)
+from hedgerow.adapter._toolkit import IdempotencyOptions, Identity, KeyedService, Problem, check_keywords
 from hedgerow_grpc._server.idempotency import keyed_blocking, reply_blocking
-from hedgerow_grpc._server.keyed import Context, Handler, KeyedCall, Recorder, Reply, keys_of
-from hedgerow_grpc._server.methods import Behavior, behavior_of
+from hedgerow_grpc._server.keyed import Context, Handler, Keyed, KeyedCall, Recorder, Reply, keys_of
+from hedgerow_grpc._server.methods import Behavior
 from hedgerow_grpc._status import Pairs
 from hedgerow_grpc.aio._server.internals import delaying_stop, patch_stop
 
@@ -43,13 +36,11 @@ class _AsyncRecorder(Recorder):
         self.add_callback(lambda: callback(self))
 
 
-async def _run(
-    call: KeyedCall, keyed: KeyedRequest[Context], behavior: Behavior, request: object, context: Context
-) -> Reply:
+async def _run(call: KeyedCall, keyed: Keyed, request: object, context: Context) -> Reply:
     recorder, response = _AsyncRecorder(context, keyed), None
     try:
         with recorder.running():
-            response = await behavior(request, recorder)
+            response = await call.behavior(request, recorder)
         reply = recorder.reply(response)
         await keyed.finish_async(call.record(reply))
         return reply
@@ -60,7 +51,7 @@ async def _run(
         recorder.close()
 
 
-async def _uncancelled(work: Coroutine[object, None, Reply], keyed: KeyedRequest[Context]) -> Reply:
+async def _uncancelled(work: Coroutine[object, None, Reply], keyed: Keyed) -> Reply:
     """grpcio cancels an RPC whose caller has left. This puts that off until `work` is done."""
     task = asyncio.create_task(work)
     task.add_done_callback(lambda _: keyed.end())  # even if it is cancelled before it starts
@@ -76,19 +67,19 @@ async def _uncancelled(work: Coroutine[object, None, Reply], keyed: KeyedRequest
     return reply
 
 
-async def _reply(call: KeyedCall, behavior: Behavior, request: object, context: Context) -> Reply:
+async def _reply(call: KeyedCall, request: object, context: Context) -> Reply:
     keyed = call.open()
     if isinstance(keyed, Problem):
         return call.reply_for(keyed)
     if verdict := await keyed.identify_async(context) or await keyed.admit_async(call.bodies):
         return call.reply_for(verdict)
-    return await _uncancelled(_run(call, keyed, behavior, request, context), keyed)
+    return await _uncancelled(_run(call, keyed, request, context), keyed)
 
 
-def _keyed_coroutine(call: KeyedCall, behavior: Behavior) -> Behavior:
+def _keyed_coroutine(call: KeyedCall) -> Behavior:
     async def handle(request: object, context: Context) -> object:
         with delaying_stop(asyncio.get_running_loop()):
-            reply = await _reply(call, behavior, request, context)
+            reply = await _reply(call, request, context)
         if reply.initial:
             await context.send_initial_metadata(reply.initial)
         context.set_trailing_metadata(reply.trailers)
@@ -99,14 +90,14 @@ def _keyed_coroutine(call: KeyedCall, behavior: Behavior) -> Behavior:
     return handle
 
 
-def _keyed_on_thread(call: KeyedCall, behavior: Behavior) -> Behavior:
+def _keyed_on_thread(call: KeyedCall) -> Behavior:
     loop = asyncio.get_running_loop()
 
     def reply_to(request: object, context: Context) -> Reply:
         with delaying_stop(loop):
-            return reply_blocking(call, behavior, request, context, loop)
+            return reply_blocking(call, request, context, loop)
 
-    return keyed_blocking(behavior, reply_to)
+    return keyed_blocking(call.behavior, reply_to)
 
 
 class IdempotencyInterceptor(grpc.aio.ServerInterceptor):
@@ -142,6 +133,5 @@ class IdempotencyInterceptor(grpc.aio.ServerInterceptor):
         if handler is None or not (keys := keys_of(handler_call_details, handler)):
             return handler
         call = KeyedCall(self._service, keys, handler_call_details.method, handler)
-        behavior = behavior_of(handler)
-        on_the_loop = inspect.iscoroutinefunction(behavior) or inspect.isasyncgenfunction(behavior)
-        return call.handler((_keyed_coroutine if on_the_loop else _keyed_on_thread)(call, behavior))
+        on_the_loop = inspect.iscoroutinefunction(call.behavior) or inspect.isasyncgenfunction(call.behavior)
+        return call.handler((_keyed_coroutine if on_the_loop else _keyed_on_thread)(call))
