@@ -7,16 +7,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from hedgerow._base import validation
 from hedgerow._base.errors import ConfigError
 from hedgerow._base.outcome import GRPC_CODES, Status
-from hedgerow._base.validation import (
-    check_choice,
-    check_count,
-    check_flag,
-    check_kind,
-    check_limit,
-    check_number,
-)
 
 Safety = Literal["read", "idempotent", "keyed", "write"]
 """Whether a call may be repeated."""
@@ -63,20 +56,20 @@ class Retry:
 
     def __post_init__(self) -> None:
         if self.attempts is not None:
-            check_count("Retry.attempts", self.attempts, least=1)
-        check_number("Retry.initial_backoff", self.initial_backoff)
-        check_number("Retry.max_backoff", self.max_backoff)
+            validation.check_count("Retry.attempts", self.attempts, least=1)
+        validation.check_number("Retry.initial_backoff", self.initial_backoff)
+        validation.check_number("Retry.max_backoff", self.max_backoff)
         self._check_multiplier()
-        check_choice("Retry.jitter", self.jitter, Jitter)
+        validation.check_choice("Retry.jitter", self.jitter, Jitter)
         if self.max_wait is not None:
-            check_number("Retry.max_wait", self.max_wait)
+            validation.check_number("Retry.max_wait", self.max_wait)
         if self.on is not None:
             if isinstance(self.on, str | bytes) or not isinstance(self.on, Iterable):
                 raise ConfigError(f"Retry.on must be a list of statuses, not {self.on!r}")
             object.__setattr__(self, "on", frozenset(map(_status, self.on)))
 
     def _check_multiplier(self) -> None:
-        check_number("Retry.multiplier", self.multiplier, least=1)
+        validation.check_number("Retry.multiplier", self.multiplier, least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,9 +88,9 @@ class Hedge:
 
     def __post_init__(self) -> None:
         if self.delay is not None:
-            check_number("Hedge.delay", self.delay)
-        check_number("Hedge.percentile", self.percentile, above=True, most=99.99)
-        check_count("Hedge.attempts", self.attempts, least=2)
+            validation.check_number("Hedge.delay", self.delay)
+        validation.check_number("Hedge.percentile", self.percentile, above=True, most=99.99)
+        validation.check_count("Hedge.attempts", self.attempts, least=2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,9 +109,9 @@ class Budget:
 
     def __post_init__(self) -> None:
         if self.ratio is not None:
-            check_number("Budget.ratio", self.ratio)
-        check_count("Budget.reserve", self.reserve, least=0)
-        check_number("Budget.window", self.window, least=0.001)
+            validation.check_number("Budget.ratio", self.ratio)
+        validation.check_count("Budget.reserve", self.reserve, least=0)
+        validation.check_number("Budget.window", self.window, least=0.001)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,11 +133,11 @@ class Breaker:
     cooldown: float = 30.0
 
     def __post_init__(self) -> None:
-        check_number("Breaker.failure_ratio", self.failure_ratio, above=True, most=1)
-        check_count("Breaker.min_calls", self.min_calls, least=1)
-        check_number("Breaker.window", self.window, least=0.001)
-        check_count("Breaker.consecutive", self.consecutive, least=1)
-        check_number("Breaker.cooldown", self.cooldown, above=True)
+        validation.check_number("Breaker.failure_ratio", self.failure_ratio, above=True, most=1)
+        validation.check_count("Breaker.min_calls", self.min_calls, least=1)
+        validation.check_number("Breaker.window", self.window, least=0.001)
+        validation.check_count("Breaker.consecutive", self.consecutive, least=1)
+        validation.check_number("Breaker.cooldown", self.cooldown, above=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +154,7 @@ class Shedding:
 
     def __post_init__(self) -> None:
         if self.max_concurrent is not None:
-            check_count("Shedding.max_concurrent", self.max_concurrent, least=1)
+            validation.check_count("Shedding.max_concurrent", self.max_concurrent, least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,7 +173,7 @@ class RateLimit:
     by: str | Callable[[Mapping[str, Any]], Hashable] | None = None
 
     def __post_init__(self) -> None:
-        check_limit("RateLimit.rate", self.rate)
+        validation.check_limit("RateLimit.rate", self.rate)
         function = callable(self.by) and not inspect.iscoroutinefunction(self.by)
         if not (self.by is None or function or (isinstance(self.by, str) and self.by)):
             raise ConfigError(f"RateLimit.by must be a header's name or a plain function, not {self.by!r}")
@@ -216,17 +209,17 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.timeout != math.inf:
-            check_limit("Policy.timeout", self.timeout)
+            validation.check_limit("Policy.timeout", self.timeout)
         if self.attempt_timeout != "auto":
-            check_limit("Policy.attempt_timeout", self.attempt_timeout)
-        check_kind("Policy.rate_limit", self.rate_limit, RateLimit)
-        check_kind("Policy.retry", self.retry, Retry)
-        check_kind("Policy.hedge", self.hedge, Hedge)
-        check_kind("Policy.budget", self.budget, Budget)
-        check_kind("Policy.breaker", self.breaker, Breaker)
+            validation.check_limit("Policy.attempt_timeout", self.attempt_timeout)
+        validation.check_kind("Policy.rate_limit", self.rate_limit, RateLimit)
+        validation.check_kind("Policy.retry", self.retry, Retry)
+        validation.check_kind("Policy.hedge", self.hedge, Hedge)
+        validation.check_kind("Policy.budget", self.budget, Budget)
+        validation.check_kind("Policy.breaker", self.breaker, Breaker)
         if self.fallback is not None and not callable(self.fallback):
             raise ConfigError(f"Policy.fallback must be a function of the error, not {self.fallback!r}")
         if self.safety is not None:
-            check_choice("Policy.safety", self.safety, Safety)
+            validation.check_choice("Policy.safety", self.safety, Safety)
         if self.baggage is not None:
-            check_flag("Policy.baggage", self.baggage)
+            validation.check_flag("Policy.baggage", self.baggage)

@@ -114,7 +114,6 @@ def undeclared_cut(call: Subject) -> None:
         f"{call.name} was stopped by an inherited deadline, as nothing says that it is a write. "
         f"If it is one, give the policy as {{{call.name!r}: Policy(safety='write')}}, or declare an "
         "idempotency_level for its service's reads in the .proto.",
-        f"{call.name} cut",
     )
 
 
@@ -124,7 +123,6 @@ def no_limit_of_its_own(call: Subject) -> None:
         f"{call.name} to {call.target} outlasted a soft deadline or 30 s, and has no time limit of its own. "
         "Give its policy, or this server, a timeout. If the handler that made it only reads, "
         "say so with the server's safety=, and its caller's deadline will stop it.",
-        f"{call.name} {call.target} unlimited",
     )
 
 
@@ -134,7 +132,6 @@ def rate_limited_write(call: Subject) -> None:
         f"{call.name} to {call.target} was rate limited, and is not sent again, as it is a write that may "
         "have run. If the server limits before any work, say Policy(rate_limit=RateLimit()); "
         "if it honours idempotency keys, say safety='keyed'.",
-        f"{call.name} {call.target}",
     )
 
 
@@ -144,7 +141,6 @@ def random_key(call: Subject) -> None:
         f"{call.name} to {call.target} gets a random idempotency key, so another delivery of its job would "
         "repeat it. Its body cannot be read twice, or the job has made too many different requests. "
         "Give it an idempotency-key header of your own.",
-        f"{call.name} {call.target} random key",
     )
 
 
@@ -159,11 +155,11 @@ def key_left_to_sdk(call: Subject, pattern: str) -> None:
 def held_back_baggage(call: Subject) -> None:
     fix = "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning."
     message = f"baggage is not sent to {call.target}, which is not known to be an inside host. {fix}"
-    _warn_once(call, message, f"baggage {call.target}")
+    _warn_once(call, message)
 
 
 def policy_mistake(call: Subject, message: str) -> None:
-    _warn_once(call, message, message)
+    _warn_once(call, message)
 
 
 def overran(call: Subject, seconds: float) -> None:
@@ -175,7 +171,9 @@ def overran(call: Subject, seconds: float) -> None:
         summaries.warn((call.name, call.target, "overran"), message, call.name, seconds, fields=fields)
 
 
-def _warn_once(call: Subject, message: str, key: str) -> None:
+def _warn_once(call: Subject, message: str, key: str = "") -> None:
+    """Once for each message, or for all the messages with one `key`."""
+    key = key or message
     if key not in _warned and len(_warned) < _Warned.LIMIT:
         _warned.add(key)
         with call.fields({}) as fields:

@@ -20,11 +20,11 @@ from hedgerow.adapter._toolkit import mark
 from hedgerow_http._aiohttp import internals
 from hedgerow_http._client import vendors
 from hedgerow_http._client.client import HttpClient, Settings
-from hedgerow_http._client.exchange import Exchange
+from hedgerow_http._client.exchange import Exchange, respond_async
 from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import wrap
 from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
-from hedgerow_http._client.sender import READ_AHEAD_SECONDS, BodyKind, ErrorKind, HttpSender, respond_async
+from hedgerow_http._client.sender import READ_AHEAD_SECONDS, BodyKind, ErrorKind, HttpSender
 from hedgerow_http._client.uploads import content_of
 
 # The call ends this long before aiohttp's `total` would cancel it, so that it can say why.

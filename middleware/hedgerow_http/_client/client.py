@@ -8,14 +8,8 @@ from typing import NamedTuple
 from hedgerow import ConfigError, Policy
 from hedgerow.adapter import Client, Description, Operation, Policies, Replicas, Resolver
 from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, ClientOptions, Dns
-from hedgerow_http._client.origins import (
-    DEFAULT_PORTS,
-    KEPT_ORIGINS,
-    Endpoint,
-    ListedReplicas,
-    Origin,
-    ResolvedReplicas,
-)
+from hedgerow_http._client import origins
+from hedgerow_http._client.origins import DEFAULT_PORTS, KEPT_ORIGINS, Endpoint, Origin
 from hedgerow_http._methods import DECLARED_SAFETY, span_name
 
 _REQUEST_LINE = re.compile(r"([A-Z]+) +((?:https?://[^/\s]|/)\S*)")
@@ -51,9 +45,9 @@ class HttpClient:
         spread: list[Origin] = []
         if callable(source):
             spread = [base] if base else _service_origins(source, settings.target)
-            replicas = ResolvedReplicas(source, is_closed)
+            replicas = origins.ResolvedReplicas(source, is_closed)
         elif source is not None:
-            replicas = ListedReplicas(source)
+            replicas = origins.ListedReplicas(source)
             listed = [Endpoint.of("GET", address).origin for address in replicas.addresses]
             spread = [base] if base else listed
             if len({origin.scheme for origin in (*spread, *listed)}) > 1:

@@ -7,7 +7,7 @@ import urllib.parse
 from typing import Self
 
 from hedgerow import Policy
-from hedgerow.adapter import now
+from hedgerow.adapter import AsyncSender, BlockingSender, Call, now, run, run_async
 from hedgerow_http._client.client import HttpClient
 from hedgerow_http._client.origins import Endpoint
 
@@ -69,3 +69,22 @@ class Exchange:
         with contextlib.suppress(ValueError):
             url = urllib.parse.urljoin(f"{endpoint.origin}{endpoint.path}", location)
             self._moved_to = Endpoint.of(endpoint.method, url).decoded()
+
+
+# A request that a fallback or an in-process application makes is no part of the exchange.
+
+
+def respond(call: Call[BlockingSender]) -> object:
+    token = current_exchange.set(None)
+    try:
+        return run(call)
+    finally:
+        current_exchange.reset(token)
+
+
+async def respond_async(call: Call[AsyncSender]) -> object:
+    token = current_exchange.set(None)
+    try:
+        return await run_async(call)
+    finally:
+        current_exchange.reset(token)

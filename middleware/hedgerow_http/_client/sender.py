@@ -8,21 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from hedgerow import DeadlineExceeded
-from hedgerow.adapter import (
-    AsyncSender,
-    Attempt,
-    BlockingSender,
-    Call,
-    Description,
-    Failure,
-    GiveUp,
-    Outcome,
-    OwnError,
-    Sender,
-    now,
-    run,
-    run_async,
-)
+from hedgerow.adapter import Attempt, Call, Description, Failure, GiveUp, Outcome, OwnError, Sender, now
 from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, from_finalizer, wire
 from hedgerow_http._client import vendors
 from hedgerow_http._client.client import HttpClient
@@ -228,25 +214,6 @@ def _is_bad_certificate(error: BaseException) -> bool:
         inner = (getattr(error, "reason", None), *error.args, error.__cause__)
         error = next((each for each in inner if isinstance(each, BaseException)), error)
     return False
-
-
-# A request that a fallback or an in-process application makes is no part of the exchange.
-
-
-def respond(call: Call[BlockingSender]) -> object:
-    token = current_exchange.set(None)
-    try:
-        return run(call)
-    finally:
-        current_exchange.reset(token)
-
-
-async def respond_async(call: Call[AsyncSender]) -> object:
-    token = current_exchange.set(None)
-    try:
-        return await run_async(call)
-    finally:
-        current_exchange.reset(token)
 
 
 class StreamedBody:

@@ -12,11 +12,11 @@ from hedgerow import CircuitOpen, DeadlineExceeded, Policy
 from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, OwnError, Reply, blend
 from hedgerow.adapter._toolkit import repairs
 from hedgerow_http._client.client import HttpClient, Settings
-from hedgerow_http._client.exchange import Exchange
+from hedgerow_http._client.exchange import Exchange, respond, respond_async
 from hedgerow_http._client.origins import Endpoint, Origin
 from hedgerow_http._client.patching import mixed, wrap
 from hedgerow_http._client.progress import current_progress, shrunk
-from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, respond, respond_async
+from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import chunks_of, content_of, rewinder
 from hedgerow_http._httpx.bodies import AsyncBody, BlockingBody, Body
