@@ -5,7 +5,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeAlias, TypeVar
 
 import grpc
 
@@ -16,7 +16,7 @@ from hedgerow_grpc._internals import AnyChannel, Core, State, is_plain, is_under
 
 Channel = TypeVar("Channel", bound=AnyChannel)
 # One channel, one for each replica, or a function that opens one to an address.
-Channels = Channel | Sequence[Channel] | Callable[[str], Channel]
+Channels: TypeAlias = Channel | Sequence[Channel] | Callable[[str], Channel]
 
 TWICE = "this channel is already intercepted by Hedgerow; a second layer would multiply its retries"
 
