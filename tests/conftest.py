@@ -2,6 +2,7 @@ import asyncio
 import gc
 import importlib
 import logging
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,12 @@ def early_imports():
     """Libraries load these at their first call, which would count against that test's deadline."""
     for module in ("anyio._backends._asyncio", "httpcore", "httpcore2", "uvicorn.protocols.http.auto"):
         importlib.import_module(module)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A shell's background job ignores SIGINT, and so would the programs that the tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="module")

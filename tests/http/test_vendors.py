@@ -52,7 +52,8 @@ async def test_a_vendors_hint_is_obeyed(connect, witness, status, headers, wait)
     with virtual_clock() as clock:
         await connect(Policy(timeout=20)).read()
     assert witness.count == (1 if wait is None else 2)
-    assert 0.8 * (wait or 0) <= sum(clock.waits) <= 1.25 * (wait or 0) + 0.2
+    rounding = any(map(callable, headers.values()))  # a time of day is read against Date, in whole seconds
+    assert 0.8 * (wait or 0) <= sum(clock.waits) <= 1.25 * ((wait or 0) + rounding) + 0.2
 
 
 @one_client

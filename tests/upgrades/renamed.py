@@ -190,7 +190,7 @@ async def timed_out_handler(case):
         await app(scope, receive, sends)
 
     inner = starlette.middleware.base.BaseHTTPMiddleware(handler, lambda request, call: call(request))
-    app = hedgerow_http.HedgerowMiddleware(inner, timeout=0.02)
+    app = hedgerow_http.HedgerowMiddleware(inner, timeout=0.3)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(server)) as caller:
         assert ((await caller.get("http://shop/slow")).status_code, ran) == (504, ["/slow"])
     return await http_calls(case, "requests", "Session")

@@ -22,7 +22,8 @@ class Finished(grpc.Call):
         self._initial = tuple(like.initial_metadata() or ()) if like else ()
         trailers = like.trailing_metadata() or () if like else ()
         self._trailing = tuple(pair for pair in trailers if pair[0] != without)
-        self._debug: str = getattr(like, "debug_error_string", str)()
+        # A blocking call that was ended on this side never gets this text, and would wait for it forever.
+        self._debug: str = like.debug_error_string() if isinstance(like, grpc.aio.AioRpcError) else ""
 
     def code(self) -> grpc.StatusCode:
         return self._code
