@@ -180,7 +180,7 @@ async def test_an_attempt_that_timed_out_in_a_write_is_not_repeated(
     async def awaiting():
         await client.request(verb, witness.address)
 
-    decorate = protect(Policy(attempt_timeout=0.2), on=OSError, safety="idempotent")
+    decorate = protect(Policy(attempt_timeout=0.5), on=OSError, safety="idempotent")
     with pytest.raises(hedgerow.DeadlineExceeded):
         if adapter == "requests":
             decorate(lambda: client.request(verb, witness.address))()

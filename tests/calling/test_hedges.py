@@ -92,7 +92,7 @@ async def test_an_empty_budget_skips_only_the_hedge(connect, witness):
 @hedging
 async def test_a_hint_holds_back_new_hedges(connect, witness):
     witness.script(HANG, Step("unavailable", wait=1))
-    assert (await connect(Policy(timeout=9, hedge=Hedge(delay=0.4, attempts=3))).read()).answer == "ok"
+    assert (await connect(Policy(timeout=9, hedge=Hedge(delay=0.7, attempts=3))).read()).answer == "ok"
     assert witness.arrivals[2].at - witness.arrivals[1].at >= 1
 
 

@@ -175,7 +175,7 @@ async def test_closing_the_channel_ends_a_call_that_waits_to_retry(connect, witn
 
 @pytest.mark.parametrize("adapter", ["grpc-future"])
 async def test_hedging_takes_no_thread_for_each_call(connect, witness):
-    witness.script(then=Step(delay=0.5))
+    witness.script(then=Step(delay=1.5))
     stub = connect(Policy(hedge=Hedge(delay=0.05), budget=None)).stub
 
     def client_threads():

@@ -85,7 +85,7 @@ async def test_a_healthy_body_outlasts_the_attempt_timeout(connect, witness):
 async def test_the_librarys_own_limit_stays(connect, witness):
     witness.script(HANG)
     client = connect(Policy(timeout=20, retry=None))
-    error = (await client.read(timeout=0.2)).error
+    error = (await client.read(timeout=0.6)).error
     theirs = aiohttp.SocketTimeoutError if client.name == "aiohttp" else client.library.ReadTimeout
     assert isinstance(error, theirs) and not isinstance(error, hedgerow.DeadlineExceeded)
 

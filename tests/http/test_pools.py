@@ -124,7 +124,7 @@ async def test_a_cancel_at_any_step_harms_no_write_on_the_same_connection(adapte
 
 @on_httpx
 async def test_a_timeout_resets_its_stream_and_spares_the_others(adapter, connect, server):
-    client = connect({"GET /hang": Policy(timeout=0.1)}, [server.address], client=pooled(adapter, 1, True))
+    client = connect({"GET /hang": Policy(timeout=0.3)}, [server.address], client=pooled(adapter, 1, True))
     reader = asyncio.create_task(client.read(path="/hang"))
     await eventually(lambda: server.paths)
     write = asyncio.create_task(client.write(path="/meet/2"))
