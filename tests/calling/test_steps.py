@@ -7,6 +7,7 @@ from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import CANCELLED, OK, Outcome
 from hedgerow._calling.engine import Finish, Send, Wait
 from hedgerow._policy.a6 import A6Policy, A6Retry
+from hedgerow.adapter import Replicas
 from tests.support.engines import World, engine_of, route_of
 
 pytestmark = pytest.mark.usefixtures("first_replica_first")
@@ -230,3 +231,88 @@ def test_max_wait_is_also_the_total_for_unlimited_attempts_with_no_timeout(timeo
     run = world.call(route_of(Policy(retry=Retry(attempts=None, max_wait=5))), 0, timeout)
     world.play()
     assert (run.engine.reason, len(run.starts)) == ("deadline", attempts)
+
+
+def test_a_hint_of_zero_is_believed_only_once():
+    world = World(lambda run, attempt: (0.5, told_to_wait(0, 429)))
+    run = world.call(route_of(Policy()))
+    world.play()
+    assert run.starts == [0, 0.5, 3]
+
+
+def test_no_wait_ends_at_the_deadline():
+    engine, first = started(Policy(), 5)
+    engine.report(first, told_to_wait(4), 1)
+    assert engine.reason == "deadline" and not engine.waits.declined
+
+
+def test_a_repeat_that_is_not_authorized_ends_the_call_with_the_first_failure():
+    engine, first = started(Policy())
+    engine.report(first, DOWN, 1)
+    engine.report(engine.advance(1).attempt, Outcome("status", 401), 2)
+    assert engine.advance(2) == Finish("not_retryable", first)
+
+
+def test_a_lone_call_that_the_budget_cannot_pay_for_ends_at_once():
+    engine, first = started(Policy(budget=Budget(reserve=0)))
+    engine.report(first, DOWN, 0.01)
+    assert engine.reason == "budget"
+
+
+@pytest.mark.parametrize(("inherited", "replayable"), [(1, True), (0, False)])
+def test_a_learned_timeout_never_cuts_an_attempt_that_cannot_be_repeated(inherited, replayable):
+    engine = engine_of(route_of(Policy(attempt_timeout="auto")), inherited=inherited)
+    engine.replayable = replayable
+    for _ in range(100):
+        engine.route.tail_latency.answered(0.1)
+    assert engine.advance(0).attempt.expires == NEVER
+
+
+@pytest.mark.parametrize(("attempts", "reason"), [(3, "ok"), (None, "deadline")])
+def test_a_first_connection_counts_as_a_wait_only_with_unlimited_attempts(attempts, reason):
+    class Connecting(Replicas):
+        pending = True
+
+        def is_ready(self, address):
+            return world.now > 0.3
+
+    world = World(lambda run, attempt: (0.01, OK))
+    route = route_of(Policy(retry=Retry(attempts=attempts)), replicas=Connecting(["a", "b"]))
+    assert engine_of(route).advance(0) == Wait(0.005, skippable=False)
+    runs = [world.call(route, 0, 10, allowance=0.2) for _ in range(5)]
+    world.play()
+    assert {run.engine.reason for run in runs} == {reason}
+    assert all(run.finished < 0.33 and set(run.engine.waits.in_line) == {"connection"} for run in runs)
+
+
+@pytest.mark.parametrize(("in_handler", "seconds"), [(True, 2.25), (False, 30)])
+def test_a_handlers_call_stays_in_line_only_as_long_as_its_own_attempts_would_take(in_handler, seconds):
+    engine, first = started(Policy(), allowance=30, in_handler=in_handler)
+    engine.report(first, told_to_wait(1, 429), 1)
+    (line,) = engine.route.target.lines.open.values()
+    assert [ticket.not_after for ticket in line.tickets] == [1 + seconds]
+
+
+@pytest.mark.parametrize(("latency", "last_turn"), [(0.5, 9), (5, 6)])
+def test_a_turn_must_leave_time_for_two_answers_or_half_of_what_is_left(latency, last_turn):
+    engine, first = started(Policy(), 10)
+    engine.route.target.usual_latency = latency
+    engine.report(first, told_to_wait(1, 429), 1)
+    (line,) = engine.route.target.lines.open.values()
+    assert [ticket.not_after for ticket in line.tickets] == [last_turn]
+
+
+def test_a_line_that_serves_nobody_sends_its_calls_away_early():
+    world, route = World(lambda run, attempt: (0.01, told_to_wait(1, 429))), route_of(Policy())
+    runs = [world.call(route, 0, 60) for _ in range(20)]
+    world.play()
+    assert {run.engine.reason for run in runs} == {"attempts"} and world.load < 2
+    assert max(run.finished for run in runs) < 5
+
+
+def test_a_success_is_counted_by_its_line():
+    engine, first = started(Policy())
+    engine.report(first, told_to_wait(1, 429), 1)
+    engine.report(engine.advance(2).attempt, OK, 2.01)
+    (line,) = engine.route.target.lines.open.values()
+    assert line.pace.admitted_at == 2.01
