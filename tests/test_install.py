@@ -86,8 +86,8 @@ def test_the_core_needs_no_grpc_or_http_library(wheel, tmp_path):
     assert "check" in run(python.with_name("hedgerow"), "--help", cwd=tmp_path)
     assert len(list((tmp_path / "venv").glob("lib/*/site-packages/hedgerow*/py.typed"))) == 4
     (tmp_path / "job.py").write_text("print('ran')")
-    for target in (["job.py"], ["--", python, "job.py"]):
-        assert "All checks passed" in run(python.with_name("hedgerow"), "audit", *target, cwd=tmp_path)
+    for target, clean in ((["job.py"], "All checks passed"), (["--", python, "job.py"], "Found 0 faults")):
+        assert clean in run(python.with_name("hedgerow"), "audit", *target, cwd=tmp_path)
     redis = "import hedgerow_http as h\nasync def app(scope, receive, send): ...\n"
     redis += "h.IdempotencyMiddleware(app, store='redis://127.0.0.1', caller=str, service='shop')"
     for extra, code in {

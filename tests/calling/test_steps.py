@@ -4,9 +4,9 @@ import pytest
 
 from hedgerow import Breaker, Budget, Hedge, Policy, RateLimit, Retry
 from hedgerow._base.clock import NEVER
-from hedgerow._base.outcome import CANCELLED, OK, Outcome
+from hedgerow._base.outcome import CANCELLED, OK, TIMEOUT, Outcome
 from hedgerow._calling.engine import Finish, Send, Wait
-from hedgerow._policy.a6 import A6Policy, A6Retry
+from hedgerow._policy.a6 import A6Policy, A6Retry, Throttle
 from hedgerow.adapter import Replicas
 from tests.support.engines import World, engine_of, route_of
 
@@ -316,3 +316,171 @@ def test_a_success_is_counted_by_its_line():
     engine.report(engine.advance(2).attempt, OK, 2.01)
     (line,) = engine.route.target.lines.open.values()
     assert line.pace.admitted_at == 2.01
+
+
+def learned(route, seconds=0.1):
+    for _ in range(100):
+        route.tail_latency.answered(seconds)
+    return route
+
+
+def test_a_hedge_is_skipped_while_a_hint_holds():
+    engine, _ = started(HEDGED)
+    engine._waits(0).held_until = 5
+    assert (engine.advance(1), engine.unhedged) == (Wait(NEVER, skippable=False), "wait_hint")
+
+
+def test_a_stop_holds_after_a_later_failure_that_has_none():
+    engine, first = started(Policy(hedge=Hedge(delay=1), retry=Retry(attempts=5)))
+    engine.report(engine.advance(1).attempt, Outcome("status", 503, stop=True), 2)
+    engine.report(first, DOWN, 3)
+    assert engine.advance(3) == Finish("server_stop", first)
+
+
+@pytest.mark.parametrize(("unprocessed", "previous"), [(True, 0), (False, 1)])
+def test_an_attempt_that_was_refused_unprocessed_is_not_told_to_the_server(unprocessed, previous):
+    engine, first = started(Policy())
+    engine.report(first, Outcome("status", 503, unprocessed=unprocessed), 1)
+    assert engine.advance(9).attempt.previous == previous
+
+
+@pytest.mark.parametrize(
+    ("attempts", "failure", "left"),
+    [(2, DOWN, 4), (1, DOWN, 5), (2, Outcome("status", 400), 5), (1, Outcome("status", 400, stop=True), 4)],
+)
+def test_a_throttle_charges_for_a_failure_that_could_be_retried_and_for_a_stop(attempts, failure, left):
+    throttle = Throttle(max_tokens=10, token_ratio=0.1)
+    engine, first = started(A6Policy(retry=Retry(attempts=attempts), throttle=throttle))
+    engine.report(first, failure, 1)
+    assert engine.route.budget.left(1) == left
+
+
+def test_a_grpc_rate_limit_holds_every_replica():
+    engine, first = started(Policy(), replicas=2)
+    engine.report(first, Outcome("status", "RESOURCE_EXHAUSTED", 4), 1)
+    assert engine.hint_left(2) == 3
+
+
+def test_a_timeout_at_the_deadline_is_blamed_on_the_deadline_even_for_the_last_attempt():
+    engine, first = started(Policy(retry=Retry(attempts=1)), 5)
+    engine.report(first, TIMEOUT, 5)
+    assert engine.advance(5) == Finish("deadline", first)
+
+
+def test_a_hedge_is_not_sent_once_the_attempts_are_spent():
+    engine, first = started(Policy(hedge=Hedge(delay=5), retry=Retry(attempts=2)))
+    engine.report(first, DOWN, 1)
+    assert engine.advance(2).attempt.number == 2 and engine.advance(20) == Wait(NEVER, skippable=False)
+
+
+def test_a_learned_timeout_uses_only_half_of_the_budget():
+    route = learned(route_of(Policy(attempt_timeout="auto", budget=Budget(ratio=0, reserve=4))))
+    limits = [engine_of(route).advance(0).attempt.limit < NEVER for _ in range(4)]
+    assert limits == [True, True, False, False]
+
+
+@pytest.mark.parametrize(("seconds", "cut"), [(1, False), (60, True)])
+def test_a_learned_timeout_cuts_only_in_the_first_quarter_of_the_time(seconds, cut):
+    route = learned(route_of(Policy(attempt_timeout="auto")))
+    assert (engine_of(route, 100 + seconds).advance(100).attempt.limit < NEVER) == cut
+
+
+@pytest.mark.parametrize(("timeout", "failure"), [(1, TIMEOUT), (1, DOWN), ("auto", DOWN)])
+def test_only_a_learned_cut_may_overdraw_the_budget(timeout, failure):
+    route = route_of(Policy(attempt_timeout=timeout, budget=Budget(reserve=2)), protocol="http")
+    engine = engine_of(learned(route) if timeout == "auto" else route)
+    first = engine.advance(0).attempt
+    assert route.budget.withdraw(0) and route.budget.withdraw(0)
+    engine.report(first, failure, first.limit if failure is TIMEOUT else 0.01)
+    assert engine.reason == "budget"
+
+
+@pytest.mark.parametrize(("others", "reason"), [(9, "budget"), (10, None)])
+def test_in_a_burst_a_quick_failure_waits_for_the_successes_that_will_pay_for_it(others, reason):
+    engine, first = started(Policy(budget=Budget(reserve=0)))
+    engine.route.target.lines.in_flight += others
+    engine.route.target.usual_latency = 1
+    engine.report(first, DOWN, 0.01)
+    assert engine.reason == reason
+
+
+def test_a_closed_breaker_lets_a_retry_go():
+    engine, first = started(Policy(breaker=Breaker(consecutive=1)))
+    engine.report(first, DOWN, 1)
+    assert isinstance(engine.advance(9), Send)
+
+
+def test_a_cancelled_calls_earlier_failure_does_not_count_against_a_breaker():
+    engine, first = started(Policy(breaker=Breaker(consecutive=1)))
+    engine.report(first, DOWN, 1)
+    engine.cancel(1)
+    assert engine.route.allowed_replicas(1) == [first.replica]
+
+
+def test_unlimited_attempts_keep_their_backoff_in_the_line_of_an_outage():
+    engine, first = started(Policy(retry=Retry(attempts=None), budget=Budget(ratio=0, reserve=0)), 100)
+    engine.report(first, told_to_wait(4), 1)
+    assert engine.advance(1) == Wait(5, skippable=True) and engine.waits.cause == "outage"
+    assert [(key.cause, line.pace.wait_ends) for key, line in engine.route.target.lines.open.items()] == [
+        ("outage", 5)
+    ]
+    engine.cancel(3)
+    assert engine.waits.in_line == {"outage": 2}
+
+
+def test_the_waits_of_a_call_are_added_up_without_its_attempts():
+    engine, attempt = started(Policy(retry=Retry(attempts=9)), allowance=5)
+    for now in (10, 20):
+        engine.report(attempt, told_to_wait(2), now)
+        attempt = engine.advance(now + 2).attempt
+    engine.report(attempt, told_to_wait(2), 30)
+    assert (engine.reason, engine.waits.limit(), engine.waits.declined) == ("deadline", 31, True)
+
+
+def test_max_wait_bounds_each_wait_of_a_call_with_few_attempts():
+    engine, attempt = started(Policy(retry=Retry(attempts=4, max_wait=2)))
+    for now in (10, 20, 30):
+        engine.report(attempt, told_to_wait(2), now)
+        assert (engine.waits.limit(), engine.waits.declined) == (now + 2, False)
+        attempt = engine.advance(now + 2).attempt
+
+
+def test_a_wait_that_the_deadline_rules_out_is_not_one_that_was_declined():
+    engine, first = started(Policy(), 5, allowance=1)
+    engine.report(first, told_to_wait(4), 1)
+    assert (engine.reason, engine.waits.declined) == ("deadline", False)
+
+
+def test_a_first_attempt_goes_when_a_line_with_a_learned_pace_is_full(monkeypatch):
+    engine, first = started(Policy(rate_limit=RateLimit()))
+    engine.report(first, told_to_wait(5, 429), 1)
+    monkeypatch.setattr("hedgerow._calling.waits.LONGEST_LINE", 1)
+    assert isinstance(engine_of(engine.route, 60).advance(2), Send)
+
+
+def test_a_call_whose_turn_cannot_come_in_time_ends_for_its_deadline():
+    engine, _ = started(Policy(rate_limit=RateLimit(rate=0.1)))
+    late = engine_of(engine.route, 5)
+    assert (late.advance(1), late.waits.declined) == (Finish("deadline", None), False)
+
+
+@pytest.mark.parametrize(("hint", "slows"), [(1, True), (50, False)])
+def test_a_wait_too_long_to_sit_out_slows_no_other_call(hint, slows):
+    engine, first = started(Policy(), 30)
+    engine.report(first, told_to_wait(1, 429), 1)
+    (line,) = engine.route.target.lines.open.values()
+    assert line.pace._streak == 0  # the line did not let that attempt go
+    engine.report(engine.advance(2).attempt, told_to_wait(hint, 429), 3)
+    assert (line.pace._streak, line.pace.wait_ends) == (slows, 3 + hint)
+
+
+def test_a_wait_for_a_connection_takes_real_time_and_has_a_line_for_each_set_of_replicas():
+    class Connecting(Replicas):
+        pending = True
+
+        def is_ready(self, address):
+            return False
+
+    engine = engine_of(route_of(Policy(), replicas=Connecting(["a", "b"])), 10)
+    assert engine.advance(0) == Wait(0.005, skippable=False)
+    assert list(engine.route.target.lines.open) == [("connection", engine.route.discovery, 0.01)]

@@ -148,6 +148,8 @@ async def test_each_incident_fires_its_alert_and_a_query_names_the_culprit(tmp_p
             at_once=6,
             pause=0.3,
         )
+        # The hops above wait for that replica, so they may be listed too.
+        slow = [each for each in slow if each["job"] == "orders"]
         assert slow == [from_orders | {"hedgerow_replica": replicas[1]}]
 
         limited = await play("HedgerowRateLimited", READ, inventory=Faults("limit ok ok ok", seconds=0.05))

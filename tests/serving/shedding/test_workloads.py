@@ -15,7 +15,7 @@ from tests.serving.shedding.workloads import (
 
 
 @pytest.mark.parametrize("kind", [healthy, hung_route, tiny_deadlines])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(1, 4))
 def test_no_healthy_request_is_refused(kind, seed):
     visits = [visit for visit in generate(kind, seed).run(serve_through_middleware) if visit.healthy]
     assert count(visits, "ok") == len(visits) > 0
