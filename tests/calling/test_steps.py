@@ -484,3 +484,25 @@ def test_a_wait_for_a_connection_takes_real_time_and_has_a_line_for_each_set_of_
     engine = engine_of(route_of(Policy(), replicas=Connecting(["a", "b"])), 10)
     assert engine.advance(0) == Wait(0.005, skippable=False)
     assert list(engine.route.target.lines.open) == [("connection", engine.route.discovery, 0.01)]
+
+
+def test_a_call_with_no_replica_is_not_sent():
+    replicas = Replicas(["a", "b"])
+    replicas.fixed, replicas.known_as, replicas.addresses = False, None, ()
+    assert engine_of(route_of(Policy(), replicas=replicas)).advance(0) == Finish("no_replica", None)
+
+
+def test_a_rate_limited_call_that_a_stated_ratio_cannot_pay_for_goes_on_waiting_if_it_is_unlimited():
+    engine, first = started(Policy(retry=Retry(attempts=None), budget=Budget(ratio=0, reserve=0)), 100)
+    engine.report(first, told_to_wait(1, 429), 1)
+    assert engine.advance(2) == Wait(3, skippable=True) and engine.waits.cause == "outage"
+
+
+def test_under_a_service_config_backoff_starts_again_after_a_pushback(monkeypatch):
+    monkeypatch.setattr("hedgerow._base.chance.draw", lambda: 0.5)
+    engine, first = started(A6Policy(retry=A6Retry(attempts=5)))
+    engine.report(first, DOWN, 1)
+    backoff = engine.wake_at - 1
+    engine.report(engine.advance(2).attempt, told_to_wait(1), 2)
+    engine.report(engine.advance(4).attempt, DOWN, 4)
+    assert engine.wake_at - 4 == pytest.approx(backoff) and backoff > 0
