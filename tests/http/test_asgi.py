@@ -380,14 +380,15 @@ async def test_the_body_comes_once_and_then_the_real_disconnect(host, method):
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
 async def test_uncaught_give_ups_become_answers(serve, below, witness, method, framework, errors):
-    witness.script(HANG, then=DOWN)
-    dependency = below(timeout=0.5)
+    witness.script(then=HANG)
+    dependency = below(timeout=1)
 
     async def handler():
         (await dependency.get("/")).raise_for_status()
 
     async with serve(handler) as client:
-        late = await client.request(method, "/", headers={"x-request-timeout-ms": "300"})
+        late = await client.request(method, "/", headers={"x-request-timeout-ms": "500"})
+        witness.script(then=DOWN)
         down = await client.request(method, "/")
     assert (late.status_code, down.status_code) == (504, 503 if method == "GET" else 500)
     assert ("x-should-retry" in late.headers, down.headers["x-should-retry"]) == (method == "POST", "false")

@@ -91,11 +91,11 @@ async def test_the_librarys_own_limit_stays(connect, witness):
 
 
 async def test_one_deadline_covers_all_redirects(connect, witness):
-    witness.script(then=redirect(307, "/again", delay=0.2))
+    witness.script(then=redirect(307, "/again", delay=0.6))
     assert isinstance(
-        (await connect({"GET /read": Policy(timeout=0.5)}).read()).error, hedgerow.DeadlineExceeded
+        (await connect({"GET /read": Policy(timeout=1.5)}).read()).error, hedgerow.DeadlineExceeded
     )
-    assert witness.count <= 3 and witness.arrivals[1].timeout <= 0.3
+    assert witness.count <= 3 and witness.arrivals[1].timeout <= 0.9
 
 
 async def test_a_write_is_not_repeated_when_its_redirect_fails(connect, witness, dead_address):
@@ -333,9 +333,12 @@ def test_replicas_stand_for_the_base_url_only(adapter, new_witness, dead_address
     with hedgerow_http.intercept_client(plain, replicas=[one.address, two.address]) as client:
         for url in ("/a?b=c", "/a?b=c", other.address):
             assert client.get(url).is_success
-    assert [(witness.arrivals[0].method, witness.arrivals[0].headers["host"]) for witness in (one, two)] == [
-        ("GET /v1/a?b=c", f"127.0.0.1:{witness.port}") for witness in (one, two)
+    seen = [
+        (arrival.method, arrival.headers["host"] == f"127.0.0.1:{witness.port}")
+        for witness in (one, two)
+        for arrival in witness.arrivals
     ]
+    assert seen == [("GET /v1/a?b=c", True)] * 2
     assert other.count == 1
 
 
