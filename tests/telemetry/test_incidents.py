@@ -129,7 +129,9 @@ async def test_each_incident_fires_its_alert_and_a_query_names_the_culprit(tmp_p
             async with shopping(chain, *requests, **conditions):
                 await prometheus.until(f'ALERTS{{alertname="{alert}", alertstate="firing"}}')
                 culprits = await prometheus.until(QUERIES[alert][0])
-            assert await fired(since) == {alert}
+            # Rejections count against a replica, and in so short a window one may get more than its share.
+            by_chance = {"HedgerowReplicaLeftOut"} if alert == "HedgerowRateLimited" else set()
+            assert await fired(since) - by_chance == {alert}
             return culprits
 
         # Healthy: hedges cover a slow tail, a retry covers a rare failure, and some items are sold out.
