@@ -7,7 +7,7 @@ import pytest
 from hedgerow import Breaker, Budget, Hedge, Policy, RateLimit, Retry
 from hedgerow._base.clock import NEVER
 from hedgerow._base.outcome import CANCELLED, LOCAL, OK, Outcome
-from hedgerow._calling.engine import Finish, Send, State, Wait
+from hedgerow._calling.engine import Finish, Send, Wait
 from hedgerow.adapter import Replicas
 from tests.support.engines import World, engine_of, route_of
 
@@ -50,13 +50,13 @@ def ending(run):
 def test_a_call_goes_through_its_states():
     engine = engine_of(route_of(Policy()), 10)
     first = engine.advance(0).attempt
-    assert (engine.state, engine.advance(0)) == (State.RUNNING, Wait(NEVER, skippable=False))
+    assert (engine.state, engine.advance(0)) == ("running", Wait(NEVER, skippable=False))
     engine.report(first, status(503, 1), 1)
-    assert (engine.state, engine.advance(1)) == (State.BACKING_OFF, Wait(2, skippable=True))
+    assert (engine.state, engine.advance(1)) == ("backing_off", Wait(2, skippable=True))
     engine.report(engine.advance(2).attempt, status(429, 1), 3)
-    assert (engine.state, engine.advance(3)) == (State.IN_LINE, Wait(4, skippable=True))
+    assert (engine.state, engine.advance(3)) == ("in_line", Wait(4, skippable=True))
     engine.report(third := engine.advance(4).attempt, OK, 5)
-    assert (engine.state, engine.advance(5)) == (State.FINISHED, Finish("ok", third))
+    assert (engine.state, engine.advance(5)) == ("finished", Finish("ok", third))
     assert engine.waits.in_line == {"rate_limit": 1}
     assert [(each.kind, each.previous) for each in engine.attempts] == [
         ("first", 0),

@@ -23,7 +23,7 @@ def engine_of(
     route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, allowance=NEVER, in_handler=False
 ):
     caller = types.SimpleNamespace(
-        wake=wake,
+        waiter=types.SimpleNamespace(wake=wake),
         tenant=lambda: tenant,
         loop=lambda: None,
         limits=types.SimpleNamespace(wait_allowance=allowance, delays_a_request=in_handler),

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar, final
 
@@ -33,25 +34,6 @@ AnySender = TypeVar("AnySender", bound=Sender, covariant=True)
 observers: list[Callable[["AnyCall", StopReason], None]] = []
 
 
-class _Caller(Waiter):
-    """What the engine asks of a call that has to wait in line. It holds no reference to the call."""
-
-    sender: Sender
-    limits: Limits
-    routing: tuple[Client, Description, Any]  # with the changes of `override` blocks
-    named_tenant: tuple[Hashable] | None = None
-
-    def tenant(self) -> Hashable:
-        return self.named_tenant[0] if self.named_tenant else tenant_of(self.sender.request_headers(), None)
-
-    def loop(self) -> asyncio.AbstractEventLoop | None:
-        return asyncio.get_running_loop() if isinstance(self.sender, AsyncSender) else None
-
-    def rate_limit(self) -> RateLimit | None:
-        client, description, changes = self.routing
-        return client.route(description.operation, description.path, changes).policy.rate_limit
-
-
 @final
 class Call(CallRecord, Generic[AnySender]):
     """One call with all its attempts. Give it to `run`, `run_async` or `BackgroundCall`, once.
@@ -67,16 +49,13 @@ class Call(CallRecord, Generic[AnySender]):
     """
 
     sender: AnySender
-    _step: Step | None = None  # the engine's latest
-    _derived: DerivedKey | None = None
+    _step: Step  # the engine's latest
 
     def __init__(self, client: Client, description: Description, sender: AnySender) -> None:
         scope = current_scope.get() if client.automatic is None else client.automatic.scope_for(sender)
         now = clock.now()
         changes: Any = scope.changes
-        if changes and not description.operation.overridable:
-            changes = None
-        elif changes and description.incidental:
+        if changes and description.incidental:
             changes = {name: value for name, value in changes.items() if name not in ("safety", "fallback")}
         self.client = client
         self.description = description
@@ -88,8 +67,11 @@ class Call(CallRecord, Generic[AnySender]):
         self.limits = Limits(description, route, scope, now)
         if client.automatic is not None and self.limits.deadline <= now:
             end_googles_retries(sender)
-        self.waiter = waiter = _Caller()
-        waiter.sender, waiter.limits, waiter.routing = sender, self.limits, (client, description, changes)
+        self.waiter = Waiter()
+        self.key = self.context = None
+        self.ended = False
+        self._changes = changes
+        self._derived: DerivedKey | None = None
         self._observer: CallTelemetry | None = None
         self.attempts: dict[int, LiveAttempt] = {}  # those that run, or whose answer may yet be given
         self.hop = hop = scope.hop
@@ -97,8 +79,9 @@ class Call(CallRecord, Generic[AnySender]):
         if hop is not None and now < hop.repeat_until and not sender.own_retries:
             inherited += hop.previous_attempts
         if route.policy.rate_limit is not None:  # its `by` is the user's code, which may raise
-            waiter.named_tenant = (tenant_of(sender.request_headers(), route.policy.rate_limit),)
-        self.engine = Engine(route, self.limits.deadline, inherited, waiter)
+            self._tenant = tenant_of(sender.request_headers(), route.policy.rate_limit)
+        # With a cycle, only the collector would free the call and its request.
+        self.engine = Engine(route, self.limits.deadline, inherited, weakref.proxy(self))
         if description.body != "memory":
             self.engine.unhedged, self.engine.replayable = "body", description.body == "rewindable"
         if route.safety == "keyed" and wire.IDEMPOTENCY_KEY not in sender.request_headers():
@@ -113,6 +96,18 @@ class Call(CallRecord, Generic[AnySender]):
         key = uuid.uuid4() if self._derived is None else self._derived.value
         # HTTP's draft makes the key a quoted string.
         self.key = f'"{key}"' if self.route.operation.protocol == "http" else str(key)
+
+    # For the engine, as its `Caller`
+
+    def tenant(self) -> Hashable:
+        return self._tenant if self.policy.rate_limit else tenant_of(self.sender.request_headers(), None)
+
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        return asyncio.get_running_loop() if isinstance(self.sender, AsyncSender) else None
+
+    def rate_limit(self) -> RateLimit | None:
+        description = self.description
+        return self.client.route(description.operation, description.path, self._changes).policy.rate_limit
 
     # For adapters
 
@@ -137,7 +132,7 @@ class Call(CallRecord, Generic[AnySender]):
         if self.hop is not None and self.route.effect == "write":
             self.hop.sent("write")  # before its first attempt, which may have to wait its turn
         if self.client.telemetry.active():
-            self._observer = CallTelemetry(self, self.client.telemetry, clock.now())
+            self._observer = CallTelemetry(self, self.client.telemetry)
         if self.route.safety_fix is not None and self.route.policy.hedge is not None:
             log.undeclared(self.subject(), "hedged", self.route.safety_fix)
 
@@ -179,7 +174,7 @@ class Call(CallRecord, Generic[AnySender]):
             self._take_key()
             engine.report_old_answer(attempt.state, outcome, now)
         else:
-            engine.report(attempt.state, outcome, now, streaming=streaming)
+            engine.report(attempt.state, outcome, now, streaming)
         answers = engine.last is attempt.state and (engine.reason == "ok" or not self.falls_back())
         if answers and streaming:
             attempt.responded()
@@ -217,7 +212,7 @@ class Call(CallRecord, Generic[AnySender]):
         if engine.running:
             self._close_attempts()
         self.attempts = {}
-        if self.limits.held_too_long(clock.now()):
+        if self.limits.source == "default" and self.limits.held_too_long(clock.now()):
             log.no_limit_of_its_own(self.subject())
         if last is None or last.reply is None or reason != "ok":
             return self._failed_result(last)
@@ -249,7 +244,7 @@ class Call(CallRecord, Generic[AnySender]):
         self.end(reason, outcome, attempt.error)
 
     def needless_replies(self) -> list[Any]:
-        """A failed reply is kept while the call may yet answer with it, unless it holds a connection."""
+        # A failed reply is kept while the call may yet answer with it, unless it holds a connection.
         engine, values = self.engine, []
         for attempt in [each for each in self.attempts.values() if each.state not in engine.running]:
             reply, wanted = attempt.reply, engine.may_answer_with(attempt.state)

@@ -110,7 +110,7 @@ class Client:
     def route(self, operation: Operation, path: str | None, changes: Mapping[str, Any] | None) -> Route:
         notice_fork()
         table = self._source.table
-        if not changes:
+        if not (changes and operation.overridable):
             pattern = None if path is None else table.for_http(operation.name, path, operation.target).pattern
             return self._routes(table, pattern, operation, self._target)
         name = operation.name

@@ -4,10 +4,10 @@ A driver calls `report` when an attempt ends. It calls `advance` at the start, a
 ends and whenever it is woken, and is told to `Send`, `Wait` or `Finish`.
 
     State        Waits for                          Leads to
-    BACKING_OFF  the next attempt's time, if any    IN_LINE, RUNNING
-    IN_LINE      its turn                           BACKING_OFF, IN_LINE, RUNNING
-    RUNNING      a report, or a hedge's time        BACKING_OFF, IN_LINE, RUNNING
-    FINISHED     nothing; every state leads here
+    backing_off  the next attempt's time, if any    in_line, running
+    in_line      its turn                           backing_off, in_line, running
+    running      a report, or a hedge's time        backing_off, in_line, running
+    finished     nothing; every state leads here
 
 - No attempt starts at or after the deadline, and none that may repeat a write.
 - Each repeat is paid for once: from the budget, or by waiting in a line that paces it. Only a move to another
@@ -15,11 +15,11 @@ ends and whenever it is woken, and is told to `Send`, `Wait` or `Finish`.
 - `_finish` runs once, and gives back all that the call holds. The driver cancels what is still `running`.
 """
 
-import enum
-from typing import NamedTuple
+import dataclasses
+from typing import Literal, NamedTuple
 
 from hedgerow._base.clock import NEVER
-from hedgerow._base.outcome import CANCELLED, OK, Outcome, StopReason
+from hedgerow._base.outcome import CANCELLED, Outcome, StopReason
 from hedgerow._calling import history
 from hedgerow._calling.history import AttemptState, Kind
 from hedgerow._calling.route import Route
@@ -37,15 +37,11 @@ _MOST_CUTS, _TIME_FOR_CUTS = 2, 0.25
 # A call waits for that only in a burst of this many, since the budget's reserve covers a smaller one.
 _CREDIT, _BURST = 0.5, 10
 
-
-class State(enum.Enum):
-    BACKING_OFF = enum.auto()
-    IN_LINE = enum.auto()
-    RUNNING = enum.auto()
-    FINISHED = enum.auto()
+State = Literal["backing_off", "in_line", "running", "finished"]
 
 
-class Send(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Send:
     attempt: AttemptState
 
 
@@ -58,44 +54,44 @@ Step = Send | Wait | Finish
 
 
 class Engine:
-    waits: Waits | None = None  # made when it is first needed, which a call that succeeds at once avoids
-    reason: StopReason | None = None
-    last: AttemptState | None = None  # the attempt to answer with, once it has finished
     replayable = True  # until the request cannot be sent again whole
     _latest_failure: AttemptState | None = None
     _first_sent: AttemptState | None = None  # of its failures, the earliest that may have reached a server
     _first_may_have_run: AttemptState | None = None  # likewise, for a request that only HTTP calls idempotent
     _stopped = False  # by a server
     _moves = _cuts = 0
-    _owes = False  # the next attempt is yet to be paid for
-    _prepaid_at: float | None = None  # for the retry after a learned timeout
     _refund_at: float | None = None  # when the running retry was paid for, if a success refunds it
 
     def __init__(self, route: Route, deadline: float, inherited: int, caller: Caller) -> None:
         """`inherited` counts the earlier attempts of the layers above."""
         self.route = route
         self.deadline = deadline
-        self.state = State.BACKING_OFF
+        self.state: State = "backing_off"
+        self.reason: StopReason | None = None
+        self.last: AttemptState | None = None  # the attempt to answer with, once it has finished
+        self.waits: Waits | None = None  # made when first needed, which a call that succeeds at once avoids
         self.wake_at = -NEVER  # the earliest start of the next attempt or hedge
         self.attempts: list[AttemptState] = []
         self.running: list[AttemptState] = []
         self.unhedged = "upstream_retry" if inherited else None  # why a hedge was not sent, or would not be
         self._caller = caller
         self._inherited = self._previous = inherited
+        self._owes = False  # the next attempt is yet to be paid for
+        self._prepaid_at: float | None = None  # for the retry after a learned timeout
 
     def advance(self, now: float) -> Step:
         if self.reason is not None:
             return Finish(self.reason, self.last)
-        if self.state is State.IN_LINE:
+        if self.state == "in_line":
             return self._take_turn(now)
         if now < self.wake_at:
-            return Wait(self.wake_at, skippable=self.state is State.BACKING_OFF)
+            return Wait(self.wake_at, skippable=self.state == "backing_off")
         self.wake_at = NEVER
-        if self.state is State.RUNNING:
+        if self.state == "running":
             return self._hedge(now) or Wait(NEVER, skippable=False)
         return self._start(now)
 
-    def report(self, attempt: AttemptState, outcome: Outcome, now: float, *, streaming: bool = False) -> None:
+    def report(self, attempt: AttemptState, outcome: Outcome, now: float, streaming: bool = False) -> None:
         """`streaming` says that a body follows, and that `body_ended` will be called if it is the answer."""
         route = self.route
         attempt.outcome, attempt.ended_at = outcome, now
@@ -103,10 +99,8 @@ class Engine:
         if outcome.result != "ok":
             self._after_failure(attempt, outcome, now)
             return
-        history.learn_from_success(route, attempt, now)
-        if not streaming:
-            history.learn_from_body(route, attempt, OK)
-        if self._refund_at is not None and attempt.kind == "retry" and route.budget is not None:
+        history.learn_from_success(route, attempt, now, streaming)
+        if attempt.kind == "retry" and self._refund_at is not None and route.budget is not None:
             route.budget.refund(self._refund_at)
         if route.target.lines.open:
             self._waits(now).succeeded(now)
@@ -117,13 +111,14 @@ class Engine:
         attempt.outcome, attempt.ended_at = outcome, now
         self.running.remove(attempt)
         history.learn_from_failure(self.route, attempt, CANCELLED, now)
-        self.state, self.wake_at, self._latest_failure = State.BACKING_OFF, now, attempt
+        self.state, self.wake_at, self._latest_failure = "backing_off", now, attempt
         self._moves += 1
         self._previous -= 1
 
     def body_ended(self, ending: Outcome) -> None:
-        if self.reason == "ok" and self.last is not None:
-            history.learn_from_body(self.route, self.last, ending)
+        if self.reason == "ok" and self.last is not None and self.last.epoch is not None:
+            whole = ending.result in ("ok", "cancelled", "local")  # the last two are the caller's doing
+            self.route.target.release(self.last.replica, whole, self.last.latency)
 
     def cancel(self, now: float) -> None:
         if self.reason is None:
@@ -165,7 +160,7 @@ class Engine:
         if not route.replicas():
             return self._give_up("no_replica", now)
         if (held := self.hint_left(now)) is not None:  # the other replicas have since said "wait" too
-            self.state, self.wake_at = State.BACKING_OFF, now + held
+            self.state, self.wake_at = "backing_off", now + held
             return self.advance(now) if self._waits(now).fits(now + held) else self._give_up("deadline", now)
         if route.policy.rate_limit is not None and self._waits(now).needs_a_turn(now):
             return self._line_up("rate_limit", now)
@@ -175,7 +170,7 @@ class Engine:
         return self._choose(now) or self._give_up("breaker", now)
 
     def _line_up(self, cause: Cause, now: float, wait: float = 0.0) -> Step:
-        self.state = State.IN_LINE
+        self.state = "in_line"
         self._waits(now).join(cause, now, wait)
         return self._take_turn(now)
 
@@ -199,11 +194,11 @@ class Engine:
         if attempts:
             kind = "hedge" if self.running or route.non_fatal is not None else "retry"
         limit = now + (route.attempt_timeout if route.tail_latency is None else self._learned_limit(now))
-        number, expires = len(attempts) + 1, min(limit, self.deadline)
+        number, expires = len(attempts) + 1, limit if limit < self.deadline else self.deadline
         attempt = AttemptState(number, kind, replica, epoch, self._previous, now, limit, expires, now)
         if self.waits is not None and not self.running:
             self.waits.attempt_started(attempt)
-        self.state = State.RUNNING
+        self.state = "running"
         self._previous += 1
         route.target.lines.in_flight += 1
         attempts.append(attempt)
@@ -275,7 +270,7 @@ class Engine:
         elif self._first_sent not in (None, attempt) and outcome.status in _NOT_AUTHORIZED and not transient:
             self._finish("not_retryable", self._first_sent, now)
         elif transient and not expired and self._may_move(attempt, outcome, now):
-            self.state, self.wake_at = State.BACKING_OFF, now
+            self.state, self.wake_at = "backing_off", now
             self._moves += 1
             self._previous -= 1
         elif reason := self._obstacle(attempt, outcome, expired, transient) or self._schedule(attempt, now):
@@ -353,7 +348,7 @@ class Engine:
             return "deadline"
         if route.policy.breaker and not route.allowed_replicas(now):
             return "breaker"
-        self.state, self.wake_at = State.BACKING_OFF, now + wait
+        self.state, self.wake_at = "backing_off", now + wait
         # A stated ratio is a ceiling on every repeat, so one that waits in line pays when its turn comes.
         ceiling = route.budget is not None and not route.budget.adaptive
         was_cut = route.tail_latency is not None and outcome.out_of_time and attempt.limit < NEVER
@@ -371,7 +366,7 @@ class Engine:
                 not ceiling and route.target.lines.in_flight >= _BURST and attempt.failed_quickly(route)
             )
             return None if self._owes else "budget"
-        self.state, self._owes = State.IN_LINE, ceiling
+        self.state, self._owes = "in_line", ceiling
         return None
 
     def _pay(self, now: float, credit: float = 0.0) -> bool:
@@ -395,7 +390,7 @@ class Engine:
 
     def _finish(self, reason: StopReason, last: AttemptState | None, now: float) -> None:
         route = self.route
-        self.state, self.last, self.reason = State.FINISHED, last, reason
+        self.state, self.last, self.reason = "finished", last, reason
         if self.waits is not None:
             self.waits.close(now)
         if self._prepaid_at is not None and route.budget is not None:

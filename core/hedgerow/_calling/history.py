@@ -68,8 +68,9 @@ class AttemptState:
         return not overloaded and self.server_time(self.ended_at) <= _QUICK + 2 * route.target.usual_latency
 
 
-def learn_from_success(route: Route, attempt: AttemptState, now: float) -> None:
-    target, seconds = route.target, attempt.latency
+def learn_from_success(route: Route, attempt: AttemptState, now: float, streaming: bool) -> None:
+    """A stream is in flight at its replica until its body ends, and succeeds there only if that is whole."""
+    target, seconds = route.target, (attempt.responded_at or now) - attempt.started
     attempt.healthy = True
     usual = target.usual_latency or seconds  # a race loses one sample
     target.usual_latency = usual * 1.1 if seconds > usual else usual / 1.1
@@ -79,13 +80,8 @@ def learn_from_success(route: Route, attempt: AttemptState, now: float) -> None:
         route.budget.succeeded(now)
     for latency in route.latencies:
         latency.answered(seconds)
-
-
-def learn_from_body(route: Route, attempt: AttemptState, ending: Outcome) -> None:
-    """A success is in flight at its replica until its body ends, and counts as one only if that is whole."""
-    if attempt.epoch is not None:
-        whole = ending.result in ("ok", "cancelled", "local")  # the last two are the caller's doing
-        route.target.release(attempt.replica, whole, attempt.latency)
+    if attempt.epoch is not None and not streaming:
+        target.release(attempt.replica, True, seconds)
 
 
 def learn_from_failure(route: Route, attempt: AttemptState, outcome: Outcome, now: float) -> None:

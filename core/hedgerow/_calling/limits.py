@@ -5,7 +5,7 @@ from hedgerow._base.clock import LONGEST, NEVER
 from hedgerow._calling.history import AttemptState
 from hedgerow._calling.route import Route
 from hedgerow._calling.sender import DEFAULT_TIMEOUT, Description
-from hedgerow._runtime.hop import Limit, Source
+from hedgerow._runtime.hop import Source
 from hedgerow._runtime.scope import Scope
 from hedgerow._telemetry.log import LIMITS
 
@@ -25,8 +25,8 @@ class Limits:
     def __init__(self, description: Description, route: Route, scope: Scope, now: float) -> None:
         own, timeout = description.not_after, description.timeout
         source: Source = "policy"
-        if route.timeout is not None and now + route.timeout < own:
-            own = now + route.timeout
+        if route.timeout is not None:
+            own = min(own, min(description.began, now) + route.timeout)
         if timeout is not None and not now + timeout >= own:
             own, source = now + (timeout if timeout > 0 else 0.0), "call"
         if scope.limit <= own:
@@ -38,39 +38,40 @@ class Limits:
             source = "default"
             if route.has_default_timeout and timeout is None and description.default_timeout is not None:
                 default = now + description.default_timeout
-        hop, operation = scope.hop, route.operation
+        hop = scope.hop
         self._description = description
         self._route = route
         self._scope = scope
-        self._started = now
+        self.started = now
         self._default = default
         self._own_source = self.source = source
         self.own = self.body_deadline = own
-        self.current = Limit(own, source)
+        self._soft = NEVER  # its server is only told of this one
+        self._soft_source: Source = "caller"
         self.deadline = default if own == NEVER else own
         self.may_move = hop is not None or default < NEVER
         self.relayed = False
         if hop is not None:
-            stream = operation.request_streaming or operation.response_streaming
-            self.relayed = stream and hop.relays_streams and operation.protocol == "grpc"
+            self.relayed = route.is_stream and hop.relays_streams and route.operation.protocol == "grpc"
             self.update(0.0)
             # It stands in for an inherited deadline that lapses, and must not be the sooner of the two.
             self._default = max(default, self.deadline)
 
     def update(self, paused: float) -> None:
         """`paused` is the time spent waiting on our own side, which the default limit does not count."""
-        inherited = self._scope.limit_for(self._route.effect, self._started)
-        self.current = limit = inherited.until(self.own, self._own_source)
-        if limit.hard < NEVER:
-            self.deadline = self.body_deadline = min(limit.hard, self._started + LONGEST)
-            self.source = limit.source
+        inherited = self._scope.limit_for(self._route.effect, self.started)
+        hard, source, self._soft, self._soft_source = inherited.until(self.own, self._own_source)
+        if hard < NEVER:
+            self.deadline = self.body_deadline = min(hard, self.started + LONGEST)
+            self.source = source
         else:
             self.deadline, self.body_deadline, self.source = self._default + paused, NEVER, "default"
 
     def sooner(self) -> tuple[float, Source, str]:
         """The deadline that spans and `explain` show, with its source, and whether it is hard or soft."""
-        _, _, soft, soft_source = self.current
-        return (soft, soft_source, "soft") if soft < self.deadline else (self.deadline, self.source, "hard")
+        if self._soft < self.deadline:
+            return self._soft, self._soft_source, "soft"
+        return self.deadline, self.source, "hard"
 
     @property
     def wait_allowance(self) -> float:
@@ -86,7 +87,7 @@ class Limits:
             seconds = min(seconds, max(given, _SHORTEST_WAIT))
         if hop is not None and hop.holds_a_request():
             instant, _, _ = scope.visible_limit().sooner()
-            left = instant - self._started if instant < NEVER else 0.0
+            left = instant - self.started if instant < NEVER else 0.0
             seconds = min(seconds, max(left, _SHORTEST_WAIT_IN_A_REQUEST))
         return seconds
 
@@ -97,14 +98,14 @@ class Limits:
         return brief and hop is not None and hop.holds_a_request()
 
     def held_too_long(self, now: float) -> bool:
-        """Whether nothing but the default limited the call, and it outlasted a soft deadline or 30 s."""
-        given = self._description.library_timeout or NEVER
-        if self.source != "default" or given < DEFAULT_TIMEOUT or not self._route.has_default_timeout:
+        """Where `source` is the default: whether nothing else limited the call, and it lasted long."""
+        if not (self.started < self._soft < now or now - self.started > LONGEST_WAIT):
             return False
-        return self._started < self.current.soft < now or now - self._started > LONGEST_WAIT
+        given = self._description.library_timeout or NEVER
+        return given >= DEFAULT_TIMEOUT and self._route.has_default_timeout
 
     def headers(self, attempt: AttemptState) -> dict[str, str]:
-        now, (hard, _, soft, _) = clock.now(), self.current
+        now, hard, soft = clock.now(), self.body_deadline, self._soft
         if self.relayed:
             hard, soft = self.own, min(hard, soft)
         hard = min(hard, attempt.limit)

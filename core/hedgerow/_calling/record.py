@@ -27,10 +27,10 @@ class CallRecord:
     limits: Limits
     engine: Engine
     hop: Hop | None
-    key: str | None = None  # the idempotency key that Hedgerow gave it
+    key: str | None  # the idempotency key that Hedgerow gave it
     # Holds the span that gets the call's attributes: its own, or with `call_spans=False` its last attempt's.
-    context: Context | None = None
-    ended = False
+    context: Context | None
+    ended: bool
     _paused = 0.0
 
     def subject(self) -> log.Subject:

@@ -87,7 +87,7 @@ class Route:
         self._work_out_safety(match, overridden)
         self.baggage = _stays_inside(operation) if policy.baggage is None else policy.baggage
 
-        stream = operation.request_streaming or operation.response_streaming
+        self.is_stream = stream = operation.request_streaming or operation.response_streaming
         self.retry = retry = policy.retry
         self.hedge = hedge = policy.hedge if self.safety == "read" and not stream else None
         self.non_fatal = a6.non_fatal if a6 and policy.hedge else None

@@ -17,7 +17,8 @@ OwnError = type[DeadlineExceeded] | type[CircuitOpen]
 """The classes of error that Hedgerow raises itself, for `Sender.own_error`."""
 
 
-class Description(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Description:
     """One call, as its caller made it.
 
     Args:
@@ -31,6 +32,7 @@ class Description(NamedTuple):
         previous_attempts: How often a layer above, such as a vendor's SDK, has already tried.
         incidental: The library makes this request on the way to the caller's own, as for a token.
         foreign: A redirect led to another origin, which gets no trace context and no attempt count.
+        began: When the library began on it, by `now()`, if the policy's timeout is to count from then.
     """
 
     operation: Operation
@@ -43,6 +45,7 @@ class Description(NamedTuple):
     previous_attempts: int = 0
     incidental: bool = False
     foreign: bool = False
+    began: float = NEVER
 
 
 @dataclasses.dataclass(slots=True)

@@ -23,15 +23,13 @@ def _succeeded(protocol: Protocol, status: Status | None) -> dict[str, Any]:
 
 
 class CallTelemetry:
-    _span: trace.Span | None = None  # its own, if it is sampled
-    _dropped = False  # it has its own, which is not
-    # With `call_spans=False`, the attempt that is the last so far stays open for the call's attributes.
-    _last: tuple[trace.Span, dict[str, Any], int] | None = None
-    _metrics: RouteMetrics | None = None
-
-    def __init__(self, call: CallRecord, telemetry: Telemetry, now: float) -> None:
+    def __init__(self, call: CallRecord, telemetry: Telemetry) -> None:
         self._tracer = tracer = telemetry.tracer
-        self._started = now
+        self._span: trace.Span | None = None  # its own, if it is sampled
+        self._dropped = False  # it has its own, which is not
+        # With `call_spans=False`, the attempt that is the last so far stays open for the call's attributes.
+        self._last: tuple[trace.Span, dict[str, Any], int] | None = None
+        self._metrics: RouteMetrics | None = None
         if (metrics := telemetry.metrics) is not None:
             self._metrics = metrics.of_route.get(call.route) or RouteMetrics(call.route, metrics)
         if tracer is not None:
@@ -103,11 +101,11 @@ class CallTelemetry:
     ) -> None:
         span = self._span
         if self._tracer is not None and call.context is None:  # there is no attempt's span to use
-            began = time.time_ns() - int((clock.now() - self._started) * 1e9)
+            began = time.time_ns() - int((clock.now() - call.limits.started) * 1e9)
             span = self._tracer.start_span("call " + call.route.name, self._parent, start_time=began)
             call.context = trace.set_span_in_context(span, self._parent)
         if self._metrics is not None:
-            self._metrics.call_ended(call, clock.now() - self._started, reason, outcome, error, fell_back)
+            self._metrics.call_ended(call, reason, outcome, error, fell_back)
         if span is not None:
             end_span(span, _ending(call, reason, outcome, error, fell_back))
         elif self._last is not None:

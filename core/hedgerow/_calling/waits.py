@@ -19,6 +19,7 @@ from hedgerow._calling.route import Route
 from hedgerow._policy import backoff
 from hedgerow._policy.a6 import A6Retry
 from hedgerow._policy.settings import RateLimit, Retry
+from hedgerow._runtime.waiter import Waiter
 from hedgerow._targets.line import LONGEST_LINE, QUOTA_WINDOW, Cause, Line, LineKey, Loop, Ticket, Turn
 from hedgerow._targets.pace import SLOWEST
 
@@ -47,9 +48,7 @@ class Caller(Protocol):
     """What the engine asks of its call, and only once that has to wait."""
 
     limits: Limits
-
-    def wake(self) -> None:
-        """Have the driver advance the engine. It is called from any thread, and must not block."""
+    waiter: Waiter  # waking it has the driver advance the engine
 
     def tenant(self) -> Hashable:
         """Whose rate limit the call counts against."""
@@ -184,7 +183,8 @@ class Waits:
         if (left := deadline - now - wait) < NEVER:
             answer = max(kept_back(left), _ANSWERS * self._route.target.usual_latency)
             limit = min(limit, deadline - min(answer, left / 2))
-        self._place = line, Ticket(self._caller.wake, self._caller.loop(), now + wait, limit, now + stays)
+        wake, loop = self._caller.waiter.wake, self._caller.loop()
+        self._place = line, Ticket(wake, loop, now + wait, limit, now + stays)
         if cause == "outage":
             line.rejected(None, wait, 0.0, now, slows=False)
         line.join(self._place[1], now)

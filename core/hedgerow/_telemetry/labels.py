@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 Labels = dict[str, Any]
+Pairs = tuple[tuple[str, Any], ...]  # the same, as a key
 
 # Distinct operations (method, route and target together) that keep their own labels, on each side.
 LABEL_SETS = 200

@@ -1,17 +1,19 @@
 """The metric instruments of one provider."""
 
-import functools
 import weakref
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opentelemetry.metrics import Histogram, MeterProvider
+from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation
 
+from hedgerow._base.shared import kept
 from hedgerow._telemetry.gauges import Gauges
-from hedgerow._telemetry.labels import LABEL_SETS, REPLICA_SERIES, REPLICA_SETS, Bounded, LabelTable
+from hedgerow._telemetry.labels import LABEL_SETS, REPLICA_SERIES, REPLICA_SETS, Bounded, LabelTable, Pairs
 
 # The instrumentation scope: its name and version.
 SCOPE = ("hedgerow", "0.3.0")
+_KEPT_PROVIDERS = 1024
 
 # The semantic conventions advise the first. Ours are wider, since calls can wait and replicas can be near.
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
@@ -39,13 +41,18 @@ class Metrics:
         self.call_duration = seconds("hedgerow.call.duration", "Calls, with attempts and waits")
         self.attempt_duration = seconds("hedgerow.attempt.duration", "Attempts, cancelled or not")
         self.line_wait = seconds("hedgerow.line.wait.duration", "Time that a call spent in line")
-        self.attempts = counter("hedgerow.attempts", "{attempt}", "Attempts, by kind and outcome")
         self.give_ups = counter("hedgerow.give_ups", "{call}", "Failed calls, by stop reason")
         self.hedges_won = counter("hedgerow.hedges.won", "{call}", "Calls that a hedge answered")
         self.hedges_skipped = counter(
             "hedgerow.hedges.skipped", "{call}", "Hedges that were due and not sent"
         )
         self.fallbacks = counter("hedgerow.fallbacks", "{call}", "Calls that a fallback answered")
+
+        # Each recording costs about 20 µs, so attempts are counted here and read at each export.
+        self.attempt_counts: dict[Pairs, dict[tuple[str, str], int]] = defaultdict(lambda: defaultdict(int))
+        meter.create_observable_counter(
+            "hedgerow.attempts", [self._count_attempts], "{attempt}", "Attempts, by kind and outcome"
+        )
 
         self.server = {
             "grpc": seconds("rpc.server.call.duration", "gRPC calls served", _BUCKETS),
@@ -55,6 +62,16 @@ class Metrics:
         self.shed = counter("hedgerow.shed", "{request}", "Requests refused for overload")
         self.replays = counter("hedgerow.replays", "{request}", "Stored answers sent again")
 
+    def _count_attempts(self, options: CallbackOptions) -> Iterator[Observation]:
+        for operation, counts in self.attempt_counts.copy().items():
+            for (kind, outcome), count in counts.copy().items():
+                ending = {"hedgerow.attempt.kind": kind, "hedgerow.attempt.outcome": outcome}
+                yield Observation(count, dict(operation) | ending)
 
-# A provider takes each gauge once, and its label tables must outlive any one client.
-metrics_of = functools.lru_cache(maxsize=16)(Metrics)
+
+_of_provider: weakref.WeakKeyDictionary[MeterProvider, Metrics] = weakref.WeakKeyDictionary()
+
+
+def metrics_of(provider: MeterProvider) -> Metrics:
+    """A provider takes each observed instrument once, and its label tables must outlive any one client."""
+    return kept(_of_provider, provider, lambda: Metrics(provider), _KEPT_PROVIDERS)

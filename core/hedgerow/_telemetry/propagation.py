@@ -1,6 +1,6 @@
 """The trace context and baggage that an attempt sends. Callers choose their values, so all is checked."""
 
-import contextlib
+import functools
 import ipaddress
 import re
 
@@ -14,8 +14,7 @@ _HEADER_COST = 64
 # The headers that are lists, whose entries can be left out one by one, and the longest that each may be.
 _LISTS = {"tracestate": 512, "baggage": _ROOM}
 # What both HTTP and gRPC's text metadata can carry.
-_NAME = re.compile(r"[a-z0-9_.-]+(?<!-bin)")
-_VALUE = re.compile(r"[ -~]+")
+_is_name = functools.lru_cache(16)(re.compile(r"[a-z0-9_.-]+(?<!-bin)").fullmatch)
 
 _HOST_AND_PORT = re.compile(r"(\[.+]|[^:]+)(:[0-9]+)?")
 # A lone number is an IP address in another notation.
@@ -41,18 +40,20 @@ def inject_trace(headers: dict[str, str], traced: Context | None, with_baggage: 
         return False
     carried = baggage.get_all(current)
     offered: dict[str, str] = {}
-    with contextlib.suppress(ValueError):  # such as text that cannot be encoded
+    try:
         # The trace goes first, so that baggage cannot crowd it out.
         propagate.inject(offered, baggage.clear(current) if carried else current)
         if carried and with_baggage:
             propagate.inject(offered, current)
+    except ValueError:  # such as text that cannot be encoded
+        pass
     room = _ROOM
     for name, value in offered.items():
         name, value = name.lower(), value.strip()  # gRPC refuses capitals, as X-Ray's name has
         longest = room - _HEADER_COST - len(name)
         if name in _LISTS:
             value = _fitted(value, min(longest, _LISTS[name]))
-        if len(value) <= longest and _NAME.fullmatch(name) and _VALUE.fullmatch(value):
+        if 0 < len(value) <= longest and _is_name(name) and value.isascii() and value.isprintable():
             headers[name] = value
             room = longest - len(value)
     return bool(carried) and not with_baggage
