@@ -285,7 +285,7 @@ def intercept(session: ClientSession, settings: Settings) -> HttpClient:
         theirs = options.get("middlewares")
         theirs = internals.middlewares(session) if theirs is None else theirs
         options["middlewares"] = (*theirs, functools.partial(_middleware, ours, limits))
-        with Exchange(ours, endpoint):
+        with Exchange(ours, lambda: endpoint):
             return await send(method, url, **options)
 
     async def close(_: object, close_session: Callable[[], Awaitable[None]]) -> None:

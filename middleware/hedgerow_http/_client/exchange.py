@@ -4,12 +4,14 @@ import contextlib
 import contextvars
 import math
 import urllib.parse
+from collections.abc import Callable
 from typing import Self
 
-from hedgerow import Policy
 from hedgerow.adapter import AsyncSender, BlockingSender, Call, now, run, run_async
 from hedgerow_http._client.client import HttpClient
 from hedgerow_http._client.origins import Endpoint
+
+Locate = Callable[[], Endpoint | None]
 
 # Set while the library works on a request, except during its calls.
 current_exchange: contextvars.ContextVar["Exchange | None"] = contextvars.ContextVar(
@@ -18,29 +20,24 @@ current_exchange: contextvars.ContextVar["Exchange | None"] = contextvars.Contex
 
 
 class Exchange:
-    """`request` identifies the caller's own request. If it is None, the first one to be sent is that."""
+    """`request` identifies the caller's own request. If it is None, the first one to be sent is that.
 
-    sends = 0
-    redirected = False
-    ended = False
+    `locate` gives that request's endpoint. Most exchanges send no other request, and never need to ask.
+    """
+
     wants_no_limit = False  # the caller said `timeout=None`
-    limit = math.inf  # the instant at which the policy's timeout ends
     auth: object = None  # what signs the caller's own request, in httpx
     _moved_to: Endpoint | None = None
 
     def __init__(
-        self, client: HttpClient, endpoint: Endpoint | None, request: object = None, *, streamed: bool = True
+        self, client: HttpClient, locate: Locate | None, request: object = None, streamed: bool = True
     ) -> None:
-        self.client = client
-        self.endpoint = endpoint
-        self.streamed = streamed
-        self.started = now()
+        self.client, self.locate, self.streamed = client, locate, streamed
+        self.started, self.sends = now(), 0
+        self.redirected = self.ended = False
         self._request = request
         # A hook or an authentication flow is making this request, on the way to another.
         self._nested = (outer := current_exchange.get()) is not None and not outer.ended
-        if endpoint is not None:
-            self._policy = client.policy_for(endpoint)
-            self.limit = self.started + (self._policy.timeout or math.inf)
 
     def __enter__(self) -> Self:
         self._token = current_exchange.set(self)
@@ -50,8 +47,10 @@ class Exchange:
         self.ended = True
         current_exchange.reset(self._token)
 
-    def policy_for(self, endpoint: Endpoint) -> Policy:
-        return self._policy if endpoint == self.endpoint else self.client.policy_for(endpoint)
+    def limit(self) -> float:
+        """The instant at which the policy's timeout ends for the caller's own request."""
+        own = self.locate and self.locate()
+        return self.started + ((own and self.client.policy_for(own).timeout) or math.inf)
 
     def is_own(self, request: object, endpoint: Endpoint) -> bool:
         if self._request is None:
@@ -59,9 +58,10 @@ class Exchange:
         return not self._nested and (request == self._request or endpoint.decoded() == self._moved_to)
 
     def is_foreign(self, endpoint: Endpoint) -> bool:
-        if not self.redirected or self.endpoint is None:
-            return self.redirected
-        first, this = (self.client.operation("GET", each.origin) for each in (self.endpoint, endpoint))
+        """For a request that follows a redirect."""
+        if (own := self.locate and self.locate()) is None:
+            return True
+        first, this = (self.client.operation("GET", each.origin) for each in (own, endpoint))
         return first.target != this.target
 
     def moved(self, endpoint: Endpoint, location: str) -> None:

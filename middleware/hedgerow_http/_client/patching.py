@@ -31,26 +31,26 @@ def wrap(subject: object, name: str, wrapper: Callable[..., Any], *, weak: bool 
 
     # Mocking tools choose their stand-in by whether a method is async.
     vars(subject)[name] = chosen = awaited if not weak and inspect.iscoroutinefunction(wrapper) else wrapped
-    vars(chosen).update(hedgerow_wrapper=wrapper, hedgerow_own=own)
+    vars(chosen)["hedgerow_wrapper"] = wrapper
 
 
-def shallow_copy(subject: object) -> object:
-    """A copy whose wrapped methods act on it. Those of `copy.copy`'s would act on the original."""
-    other = object.__new__(type(subject))
-    vars(other).update(vars(subject))
-    for name, method in vars(subject).items():
-        # A wrapper made with `functools.wraps` inherits our attributes, but is not ours to replace.
-        marks = vars(method) if inspect.isfunction(method) else {}
-        if "hedgerow_own" in marks and "__wrapped__" not in marks:
-            if (own := marks["hedgerow_own"]) is None:
-                del vars(other)[name]
-            else:
-                vars(other)[name] = own
-            wrap(other, name, marks["hedgerow_wrapper"])
-    return other
+class Mixin:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        """`type(client)()` makes a plain client."""
+        return cls.__bases__[-1](*args, **kwargs)
 
 
-@functools.cache
-def mixed(ours: type, theirs: type) -> Any:
+def mix_in(subject: object, ours: type) -> None:
+    """Put `ours` in front of its class, and of any method that has been replaced on the object itself."""
+    kind: Any = type(subject)
+    attributes = vars(subject)
+    replaced = [name for name, member in vars(ours).items() if name in attributes and callable(member)]
+    if replaced:
+        kind = mixed(type("Own", (), {name: staticmethod(attributes.pop(name)) for name in replaced}), kind)
+    subject.__class__ = mixed(ours, kind)
+
+
+@functools.lru_cache(1024)
+def mixed(ours: Any, theirs: Any) -> Any:
     """A subclass of both, under their name."""
     return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})

@@ -29,17 +29,16 @@ class AttemptProgress:
     At any other time it may have been sent, so a report that a library stops making cannot repeat a write.
     """
 
-    stage: Literal["unknown", "queued", "connecting", "sent", "answered"] = "unknown"
     reused = True
-    failed = False
     # Whether another attempt of its call has succeeded. The winner's connection is free before the losers are
     # cancelled, so a loser that is given it waits `GIVE_WAY_SECONDS` for its cancellation before it sends.
     overtaken = False
     signed_headers: Collection[str] = ()  # the request's own, if it is signed
-    _paused = False
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
+        self.stage: Literal["unknown", "queued", "connecting", "sent", "answered"] = "unknown"
+        self.failed = self._paused = False
         self._started = now()
 
     @property
@@ -52,7 +51,9 @@ class AttemptProgress:
     def headers(self) -> dict[str, str]:
         """Hedgerow's, less any that would replace one of a signed request's."""
         ours = self.attempt.headers()
-        return {name: ours[name] for name in ours if name not in self.signed_headers}
+        if self.signed_headers:
+            return {name: ours[name] for name in ours if name not in self.signed_headers}
+        return ours
 
     def queued(self) -> None:
         """It asks the pool for a connection."""

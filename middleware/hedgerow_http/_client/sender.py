@@ -30,7 +30,8 @@ _success = functools.lru_cache(400)(functools.partial(Outcome, "ok"))
 
 
 def is_signed(headers: Mapping[str, Any]) -> bool:
-    value = headers.get("authorization", "basic")
+    if (value := headers.get("authorization")) is None:
+        return "signature" in headers
     scheme = (value.decode("latin-1") if isinstance(value, bytes) else value).partition(" ")[0]
     return scheme.lower() not in ("bearer", "basic") or "signature" in headers
 
@@ -50,7 +51,7 @@ class HttpSender(Sender):
         self.stale_headers = frozenset[str]() if self.signed else wire.OF_ONE_ATTEMPT
         exchange = current_exchange.get()
         if exchange is None or exchange.client is not client or exchange.ended:
-            exchange = Exchange(client, endpoint)
+            exchange = Exchange(client, lambda: endpoint)
         self.exchange = exchange
         self._own = exchange.is_own(identity, endpoint)
         self._operation = client.operation(endpoint.method, endpoint.origin)
@@ -80,7 +81,7 @@ class HttpSender(Sender):
         self, body: BodyKind, read_limit: float | None, *, total: float | None = None, unlimited: bool = False
     ) -> Call[Self]:
         """`read_limit` and `total` are the library's timeouts. `unlimited` asks for Hedgerow's default."""
-        exchange = self.exchange
+        exchange, is_first = self.exchange, self._own and not self._earlier_sends
         previous_attempts, timeout = vendors.sdk_attempts(self._headers, self.endpoint)
         description = Description(
             self._operation,
@@ -88,11 +89,12 @@ class HttpSender(Sender):
             timeout=total if timeout is None else timeout,
             default_timeout=DEFAULT_TIMEOUT - (now() - exchange.started) if unlimited else None,
             body=body,
-            not_after=exchange.limit,
+            not_after=math.inf if is_first else exchange.limit(),
+            began=exchange.started if is_first else math.inf,
             library_timeout=read_limit,
             previous_attempts=previous_attempts,
             incidental=not self._own,
-            foreign=exchange.is_foreign(self.endpoint),
+            foreign=exchange.redirected and exchange.is_foreign(self.endpoint),
         )
         return Call(self.client.core, description, self)
 

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from hedgerow import DeadlineExceeded
 from hedgerow.adapter import now
-from hedgerow.adapter._toolkit import within
+from hedgerow.adapter._toolkit import Alarm
 from hedgerow_http._client.progress import current_progress
 from hedgerow_http._client.sender import READ_AHEAD_BYTES, READ_AHEAD_SECONDS, HttpSender, StreamedBody
 from hedgerow_http._httpx.internals.pool import HttpcoreProgress, repair, repair_async
-
-_Result = TypeVar("_Result")
 
 
 class Body(StreamedBody):
@@ -29,24 +27,25 @@ class Body(StreamedBody):
         else:
             self._room, self._until = -1 if sender.exchange.streamed else math.inf, math.inf
 
-    def _reads_ahead(self) -> bool:
-        return not self.whole and self._room >= 0 and (self._until == math.inf or now() < self._until)
-
-    def _keep(self, chunk: bytes | None) -> None:
-        if chunk is None:
-            self.whole = True
-        else:
-            self.ahead.append(chunk)
-            self._room -= len(chunk)
+    def _keep(self, chunk: bytes) -> bool:
+        """Say whether to read on."""
+        self.ahead.append(chunk)
+        self._room -= len(chunk)
+        return self._room >= 0 and (self._until == math.inf or now() < self._until)
 
 
 class BlockingBody(Body):
     def read_ahead(self) -> None:
         self._chunks: Iterator[bytes] = iter(self._stream)
-        while self._reads_ahead():
-            self._keep(self._next())
-        if self.whole:
-            self.close()
+        if self._room < 0:
+            return
+        for chunk in self._chunks:
+            if self._progress.time_left() <= 0:
+                raise DeadlineExceeded
+            if not self._keep(chunk):
+                return
+        self.whole = True
+        self.close()
 
     def _next(self) -> bytes | None:
         progress = self._progress
@@ -91,10 +90,13 @@ class AsyncBody(Body):
 
     async def read_ahead(self) -> None:
         self._chunks: AsyncIterator[bytes] = aiter(self._stream)
-        while self._reads_ahead():
-            self._keep(await anext(self._chunks, None))
-        if self.whole:
-            await self._stream.aclose()
+        if self._room < 0:
+            return
+        async for chunk in self._chunks:
+            if not self._keep(chunk):
+                return
+        self.whole = True
+        await self._stream.aclose()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while self.ahead:
@@ -102,7 +104,8 @@ class AsyncBody(Body):
         attempt = self._progress.attempt
         try:
             while attempt.time_left() > 0:
-                chunk = await within(attempt.time_left, _awaited(self.guard(anext(self._chunks, None))))
+                with Alarm(lambda: now() + attempt.time_left()):
+                    chunk = await self.guard(anext(self._chunks, None))
                 if chunk is None:
                     return
                 yield chunk
@@ -125,7 +128,3 @@ class AsyncBody(Body):
             raise
         finally:
             self.settle()
-
-
-async def _awaited(awaitable: Awaitable[_Result]) -> _Result:
-    return await awaitable

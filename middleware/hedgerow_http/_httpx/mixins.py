@@ -1,48 +1,56 @@
-"""Ends the calls that wait for a retry when their httpx client is closed. Closing a copy ends none."""
+"""What an intercepted httpx client has in front of its own class.
+
+`send` begins an exchange. Closing ends the calls that wait for a retry, and `with` does not call `close`.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from hedgerow.adapter import Client
-from hedgerow_http._client.patching import mixed, shallow_copy
+from hedgerow_http._client.exchange import Exchange
+from hedgerow_http._client.patching import Mixin
 
 _CLOSED = functools.partial(RuntimeError, "Cannot send a request, as the client has been closed.")
 
 
-def _end_calls(client: object) -> None:
-    if (core := vars(client).get("_hedgerow")) is not None:
-        core.close(_CLOSED)
+class _Intercepted(Mixin):
+    _hedgerow: Client | None  # None in a copy, since closing that must end no call
+    _hedgerow_exchange: Callable[[object, Any, dict[str, object]], Exchange]
 
-
-class _Copyable:
     def __copy__(self) -> object:
-        other = shallow_copy(self)
-        vars(other).pop("_hedgerow", None)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _hedgerow=None)
         return other
 
+    def _hedgerow_close(self) -> None:
+        if self._hedgerow is not None:
+            self._hedgerow.close(_CLOSED)
 
-class _Blocking(_Copyable):
+
+class BlockingMixin(_Intercepted):
+    def send(self, request: object, *args: object, **options: object) -> Any:
+        with self._hedgerow_exchange(self, request, options):
+            return super().send(request, *args, **options)  # type: ignore[misc]
+
     def close(self) -> None:
-        _end_calls(self)
+        self._hedgerow_close()
         super().close()  # type: ignore[misc]
 
     def __exit__(self, *exc_info: object) -> Any:
-        _end_calls(self)
+        self._hedgerow_close()
         return super().__exit__(*exc_info)  # type: ignore[misc]
 
 
-class _Async(_Copyable):
+class AsyncMixin(_Intercepted):
+    async def send(self, request: object, *args: object, **options: object) -> Any:
+        with self._hedgerow_exchange(self, request, options):
+            return await super().send(request, *args, **options)  # type: ignore[misc]
+
     async def aclose(self) -> None:
-        _end_calls(self)
+        self._hedgerow_close()
         await super().aclose()  # type: ignore[misc]
 
     async def __aexit__(self, *exc_info: object) -> Any:
-        _end_calls(self)
+        self._hedgerow_close()
         return await super().__aexit__(*exc_info)  # type: ignore[misc]
-
-
-def end_calls_on_close(client: object, core: Client, *, blocking: bool) -> None:
-    """It takes a subclass, since `with` looks its methods up on the class and they do not call `close`."""
-    plain: type = type(client)
-    vars(client)["_hedgerow"] = core
-    client.__class__ = mixed(_Blocking if blocking else _Async, plain)

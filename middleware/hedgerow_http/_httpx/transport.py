@@ -14,15 +14,15 @@ from hedgerow.adapter._toolkit import repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, respond, respond_async
 from hedgerow_http._client.origins import Endpoint, Origin
-from hedgerow_http._client.patching import mixed, wrap
+from hedgerow_http._client.patching import mix_in, mixed
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._client.uploads import chunks_of, content_of, rewinder
 from hedgerow_http._httpx.bodies import AsyncBody, BlockingBody, Body
-from hedgerow_http._httpx.closing import end_calls_on_close
 from hedgerow_http._httpx.internals import client as internals
 from hedgerow_http._httpx.internals import http2, pool
+from hedgerow_http._httpx.mixins import AsyncMixin, BlockingMixin
 
 if TYPE_CHECKING:
     from httpx import URL, AsyncClient, Client, Request, Response
@@ -44,6 +44,7 @@ class _Intercepted:
 
     def __init__(self, library: ModuleType, client: HttpClient) -> None:
         self.library, self.client = library, client
+        self.default_limit = internals.default_limit(library)
         self._latest: tuple[object, bool, bool] = (None, False, False)
 
     def watch(self, transport: object) -> tuple[bool, bool]:
@@ -70,11 +71,13 @@ class _Sender(HttpSender):
         self._files, self._rewind = files, rewinder(files) if files else None
         self._limits: dict[str, float | None] = self._request.extensions.get("timeout") or {}
         body: BodyKind = "memory" if not files else "rewindable" if self._rewind else "once"
-        if (given := self._limits.get("read")) is internals.default_limit(self._library):
-            given = None
-            self._replace_default_limits(self.exchange.policy_for(self.endpoint))
+        is_default = (read := self._limits.get("read")) is self._shared.default_limit
         # httpx has limits of its own unless its user has said None, so Hedgerow's default never applies.
-        return self.new_call(body, given)
+        call = self.new_call(body, None if is_default else read)
+        self._may_hedge = call.policy.hedge is not None
+        if is_default and (call.policy.timeout or call.policy.attempt_timeout not in (None, "auto")):
+            self._replace_default_limits(call.policy)
+        return call
 
     def content(self) -> Iterator[bytes] | None:
         if self._files and self._rewind is None:
@@ -88,9 +91,7 @@ class _Sender(HttpSender):
     def _replace_default_limits(self, policy: Policy) -> None:
         """The limit on connecting stays, since it is what moves a call on from a dead address."""
         limit = None
-        if policy.timeout is None:
-            if not isinstance(policy.attempt_timeout, int | float):
-                return
+        if policy.timeout is None and isinstance(policy.attempt_timeout, int | float):
             # Nothing else would end a body that stalls.
             limit = shrunk(None, policy.attempt_timeout + (self._limits["read"] or 0))
         self._limits = {**self._limits, "read": limit, "write": limit, "pool": limit}
@@ -108,15 +109,14 @@ class _Sender(HttpSender):
 
     def signer(self, attempt: Attempt) -> Any:
         """The auth that is to sign a repeat afresh. It signed only the first request of its flow."""
-        first = self.signed and self._earlier_sends == 0 and self._own
-        return self.exchange.auth if first and attempt.number > 1 else None
+        return self.exchange.auth if attempt.number > 1 and self._own and not self._earlier_sends else None
 
     def prepare(self, progress: pool.HttpcoreProgress, signed: "Request | None") -> tuple[Any, "Request"]:
         """Give the transport, and the attempt's own copy of the request."""
         original, request = self._request, self.copy(progress.attempt)
         if signed is not None and signed.url == original.url:  # a flow may begin by fetching a token
             request.headers = signed.headers
-        for name in self.stale_headers.intersection(self.request_headers()):
+        for name in self.stale_headers.intersection(self._headers):
             del request.headers[name]
         for name, value in self.begin(progress).items():
             request.headers[name] = value
@@ -132,14 +132,12 @@ class _Sender(HttpSender):
         return self._choose(request.url), request
 
     def reply(self, attempt: Attempt, response: "Response", body: Body | None) -> Reply:
-        # A transport that has read the body, as a mock has, leaves it in a `ByteStream`.
-        in_memory = response.stream if isinstance(response.stream, self._library.ByteStream) else ()
-        error_body = b"".join(body.ahead if body else in_memory) if response.is_error else b""
-        outcome = self.outcome(attempt, response, response.status_code, error_body)
-        if body is None:  # the transport has read it all
-            return Reply(outcome, response)
+        if body is None:  # the transport has read it all, and a mock leaves it in a `ByteStream`
+            read = response.stream if isinstance(response.stream, self._library.ByteStream) else ()
+            return Reply(self.outcome(attempt, response, response.status_code, b"".join(read)), response)
+        outcome = self.outcome(attempt, response, response.status_code, start := b"".join(body.ahead))
         if body.whole:
-            response.stream = self._library.ByteStream(b"".join(body.ahead))
+            response.stream = self._library.ByteStream(start)
             return Reply(outcome, response)
         attempt.responded()
         body.unfinished, response.stream = attempt, body  # type: ignore[assignment]
@@ -175,14 +173,14 @@ class _Sender(HttpSender):
 class _BlockingSender(_Sender, BlockingSender):
     def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.HttpcoreProgress(attempt), None
-        transport, request = self.prepare(progress, self._signed_afresh(attempt))
-        if self._shared.watch(transport)[0]:
+        transport, request = self.prepare(progress, self._signed_afresh(attempt) if self.signed else None)
+        if not self._shared.watch(transport)[0]:  # only the transport's own timeouts can end the attempt
+            left = attempt.time_left()
+            request.extensions["timeout"] = {name: shrunk(own, left) for name, own in self._limits.items()}
+        elif self._has_deadline or self._may_hedge:
             progress.deadline = SocketDeadline(attempt.time_left)
             attempt.on_cancel(progress.deadline.expire)
             progress.closed_by_others = type(transport) is not self._library.HTTPTransport
-        else:  # only the transport's own timeouts can end the attempt
-            left = attempt.time_left()
-            request.extensions["timeout"] = {name: shrunk(own, left) for name, own in self._limits.items()}
         token = current_progress.set(progress)
         try:
             response = transport.handle_request(request)
@@ -218,7 +216,8 @@ class _AsyncSender(_Sender, AsyncSender):
 
     async def send(self, attempt: Attempt) -> Reply:
         progress, body = pool.HttpcoreProgress(attempt), None
-        transport, request = self.prepare(progress, await self._signed_afresh(attempt))
+        signed = await self._signed_afresh(attempt) if self.signed else None
+        transport, request = self.prepare(progress, signed)
         _, may_multiplex = self._shared.watch(transport)
 
         def guard(step: Any) -> Any:
@@ -298,23 +297,15 @@ def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Set
         is_closed=lambda: client.is_closed,
     )
 
-    def exchange(request: "Request", options: dict[str, object]) -> Exchange:
-        made = Exchange(ours, _endpoint(request)[0], request, streamed=bool(options.get("stream")))
+    def exchange(client: Any, request: "Request", options: dict[str, object]) -> Exchange:
+        made = Exchange(ours, lambda: _endpoint(request)[0], request, bool(options.get("stream")))
         auth = options.get("auth", library.USE_CLIENT_DEFAULT)
         if not isinstance(auth, tuple):  # a user and password
             made.auth = client.auth if auth is library.USE_CLIENT_DEFAULT else auth
         return made
 
-    def send_blocking(_: object, send: Any, request: "Request", *args: object, **options: object) -> object:
-        with exchange(request, options):
-            return send(request, *args, **options)
-
-    async def send_async(_: object, send: Any, request: "Request", *args: object, **options: object) -> Any:
-        with exchange(request, options):
-            return await send(request, *args, **options)
-
     stand_in = functools.partial(_Transport, _Intercepted(library, ours))
     internals.stand_before_transports(library, client, stand_in)
-    end_calls_on_close(client, ours.core, blocking=blocking)
-    wrap(client, "send", send_blocking if blocking else send_async)
+    vars(client).update(_hedgerow_exchange=exchange, _hedgerow=ours.core)
+    mix_in(client, BlockingMixin if blocking else AsyncMixin)
     return ours

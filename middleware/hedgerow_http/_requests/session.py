@@ -18,7 +18,7 @@ from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, mark, marked, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange, respond
 from hedgerow_http._client.origins import Endpoint, Origin
-from hedgerow_http._client.patching import mixed
+from hedgerow_http._client.patching import Mixin, mixed
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, is_signed
 from hedgerow_http._client.sockets import SocketDeadline
@@ -219,14 +219,10 @@ class _Adapter:
         return response
 
 
-class _Session(requests.Session):
+class _Session(Mixin, requests.Session):
     """Mixed into the session's class. Mocking tools replace `get_adapter` on the session itself."""
 
     _hedgerow: HttpClient
-
-    def __new__(cls, *args: object, **kwargs: object) -> Any:
-        """`type(session)()` makes a plain session."""
-        return cls.__bases__[-1](*args, **kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A copy keeps only what requests lists, and so is a plain session."""
@@ -237,7 +233,7 @@ class _Session(requests.Session):
         """The stand-in is for `send` alone. Choosing at each request covers adapters mounted later."""
         choose: Callable[[str], BaseAdapter] = vars(self).get("get_adapter") or super().get_adapter
         exchange = current_exchange.get()
-        if exchange is None or exchange.client is not self._hedgerow or exchange.endpoint is None:
+        if exchange is None or exchange.client is not self._hedgerow or exchange.locate is None:
             return choose
         return lambda url: _Adapter(self._hedgerow, choose, url)
 
@@ -275,7 +271,7 @@ class _Session(requests.Session):
         if not isinstance(request, PreparedRequest) or (redirect and kwargs.get("allow_redirects") is False):
             return send(request, **kwargs)
         try:
-            with Exchange(self._hedgerow, _endpoint(request)) as exchange:
+            with Exchange(self._hedgerow, lambda: _endpoint(request)) as exchange:
                 exchange.wants_no_limit = kwargs.get("timeout", 0) is None and not _timeout_omitted.get()
                 return send(request, **kwargs)
         except requests.RequestException as error:

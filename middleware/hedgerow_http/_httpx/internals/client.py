@@ -1,6 +1,5 @@
 """httpx has no public way to stand before all of a client's transports, or to see what a body reads from."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -8,7 +7,16 @@ from typing import Any
 
 from hedgerow import ConfigError
 from hedgerow.adapter._toolkit import repairs
-from hedgerow_http._client.patching import wrap
+from hedgerow_http._client.patching import Mixin, mix_in
+
+
+class _Choice(Mixin):
+    """Replacing the choice of transport, and no transport, keeps every mount, proxy and pool as it is."""
+
+    _hedgerow_stand_in: Callable[..., object]
+
+    def _transport_for_url(self, url: object) -> object:
+        return self._hedgerow_stand_in(super()._transport_for_url)  # type: ignore[misc]
 
 
 def transports(client: object) -> Iterator[tuple[dict[Any, Any], object]]:
@@ -22,8 +30,8 @@ def transports(client: object) -> Iterator[tuple[dict[Any, Any], object]]:
 def stand_before_transports(library: ModuleType, client: object, stand_in: Callable[..., object]) -> None:
     """`stand_in` takes a function from a URL to its transport."""
     if repairs.works(f"{library.__name__} mounts"):
-        # Replacing the choice of transport, and no transport, keeps every mount, proxy and pool as it is.
-        return wrap(client, "_transport_for_url", lambda client, choose, url: stand_in(choose))
+        vars(client)["_hedgerow_stand_in"] = stand_in
+        return mix_in(client, _Choice)
     # Copies of the client share its dict of mounts.
     vars(client).update({name: each.copy() for name, each in vars(client).items() if isinstance(each, dict)})
     if not (places := list(transports(client))):
@@ -32,7 +40,6 @@ def stand_before_transports(library: ModuleType, client: object, stand_in: Calla
         holder[key] = stand_in(lambda url, transport=holder[key]: transport)
 
 
-@functools.cache
 def default_limit(library: ModuleType) -> object:
     """httpx hands on this very float, so `is` tells its default of 5 s from a 5 that the user chose."""
     default = inspect.signature(library.Client).parameters.get("timeout")

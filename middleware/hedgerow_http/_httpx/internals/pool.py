@@ -10,7 +10,6 @@
 """
 
 import asyncio
-import contextlib
 import functools
 import sys
 import threading
@@ -106,7 +105,7 @@ class _Queue(list[Any]):
     def remove(self, entry: Any) -> None:
         if place := vars(entry).pop("hedgerow_place", None):
             place.entry = None
-        with contextlib.suppress(ValueError):  # `_reclaim` has removed it already
+        if entry in self:  # else `_reclaim` has removed it already
             super().remove(entry)
 
 
@@ -220,7 +219,8 @@ class _Place:
             if not self._stream.connection.is_available():  # it ended while this waited for a stream
                 raise library.ConnectionNotAvailable
         else:
-            self._hold(getattr(self._connection(), "_network_stream", None))
+            if progress.deadline is not None:
+                self._hold(getattr(self._connection(), "_network_stream", None))
             if not progress.closed_by_others:  # no later event matters, and each costs time
                 request.extensions["trace"] = self._users_trace
         if progress.time_left() <= 0:
