@@ -50,13 +50,12 @@ class _FunctionHop(Hop):
         super().__init__(attempt.state.previous, attempt.state.started)
         limits = attempt.call.limits
         self._scope = scope
-        self._outer = outer = scope.hop
+        self._outer = outer = scope.hop or Hop(0, attempt.state.started)
         self._effect, self._started = attempt.call.route.effect, attempt.state.started
         self._own = min(limits.own, attempt.state.limit)
         self._lapsed = False
         self.has_time_to_wait = limits.wait_allowance == math.inf
-        if outer is not None:
-            self.detached_blocks, self.relays_streams = outer.detached_blocks, outer.relays_streams
+        self.detached_blocks, self.relays_streams = outer.detached_blocks, outer.relays_streams
 
     def limit(self) -> Limit:
         # No soft deadline shows here, as the function may hand `remaining()` to a driver as its timeout.
@@ -70,18 +69,16 @@ class _FunctionHop(Hop):
         self._lapsed, self.repeat_until = True, -math.inf
 
     def sent(self, effect: Effect) -> None:
-        if self._outer is not None:
-            self._outer.sent(effect)
+        self._outer.sent(effect)
 
     def timed_out(self, source: Source) -> None:
-        if self._outer is not None:
-            self._outer.timed_out(source)
+        self._outer.timed_out(source)
 
     def job(self) -> Hop | None:
-        return None if self._outer is None else self._outer.job()
+        return self._outer.job()
 
     def holds_a_request(self) -> bool:
-        return self._outer is not None and self._outer.holds_a_request()
+        return self._outer.holds_a_request()
 
 
 class _FunctionSender(Sender):

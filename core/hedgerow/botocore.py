@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Unpack
 
 from hedgerow._base.errors import CircuitOpen, ConfigError, DeadlineExceeded, blend, needs_extra
 from hedgerow._base.outcome import Outcome, Result
+from hedgerow._base.patching import wrap
 from hedgerow._base.validation import check_keywords
 from hedgerow._calling.attempt import LiveAttempt
 from hedgerow._calling.call import Call
@@ -27,7 +28,6 @@ with needs_extra("botocore"):
     from botocore.client import BaseClient
 
     from hedgerow_http._botocore import internals
-    from hedgerow_http._client.patching import wrap
 
 __all__ = ["intercept_client"]
 

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar
 
 from hedgerow._base.errors import ConfigError, needs_extra
+from hedgerow._base.patching import mixed
 from hedgerow._sql.limits import END, FETCHES, SHOW, Session, Transaction, blocking, pages
 from hedgerow._sql.statements import Statement, text_of
 
@@ -39,14 +40,9 @@ def intercept_connection(connection: _AnyConnection) -> _AnyConnection:
     if not isinstance(connection, _Connection | _AsyncConnection):
         kinds = _ASYNC if isinstance(connection, AsyncConnection) else _BLOCKING
         for name, ours in zip(("__class__", "cursor_factory", "server_cursor_factory"), kinds, strict=True):
-            setattr(connection, name, _mixed(ours, getattr(connection, name)))
+            setattr(connection, name, mixed(ours, getattr(connection, name)))
         vars(connection)["_hedgerow"] = _Session(connection)
     return connection
-
-
-@functools.cache
-def _mixed(ours: type, theirs: type) -> Any:
-    return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})
 
 
 class _Session(Session):

@@ -10,7 +10,8 @@ from hedgerow._base import repairs
 from hedgerow._base.clock import NEVER
 from hedgerow._base.errors import ConfigError, DeadlineExceeded, blend, needs_extra
 from hedgerow._runtime.scope import current_scope
-from hedgerow._sql.limits import SHOW, Fetches, Session, Transaction, blocking, finish
+from hedgerow._runtime.steps import finish
+from hedgerow._sql.limits import SHOW, Fetches, Session, Transaction, blocking
 from hedgerow._sql.statements import Statement
 
 with needs_extra("sqlalchemy"):
@@ -178,10 +179,8 @@ _HOOKS = {
 
 def _on_error(context: ExceptionContext) -> Exception | None:
     error, connection = context.original_exception, context.connection
-    if isinstance(error, _DeadlineError):
-        context.is_disconnect = (
-            False  # it came from a fetch, or a nested statement such as a column's default
-        )
+    if isinstance(error, _DeadlineError):  # from a fetch, or a nested statement such as a column's default
+        context.is_disconnect = False
         return None
     if connection is None or not ((transaction := _known(connection)) and transaction.ran_out_of_time(error)):
         return None

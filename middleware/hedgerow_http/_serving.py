@@ -3,10 +3,11 @@
 import http
 import inspect
 import json
+import math
 import sys
 from collections.abc import Callable, Collection
-
-from opentelemetry.util.types import AttributeValue
+from typing import Any
+from urllib.parse import unquote
 
 from hedgerow import ConfigError
 from hedgerow.adapter import Request, Server, ServerOptions, current_request
@@ -34,17 +35,18 @@ class HttpServer(Server):
         method: str,
         scheme: str,
         path: str,
+        raw_path: str,
         query: str,
         headers: wire.Headers,
         prefix: str,
         has_body: bool,
     ) -> Request:
-        """`prefix` is the start of `path` that the application is served under."""
+        """`path` is decoded, and `prefix` is the start of it that the application is served under."""
         return Request(
             self,
             headers,
             name=span_name(method),
-            describe=lambda: _describe(method, scheme, path, query),
+            describe=lambda: _describe(method, scheme, path, raw_path, query),
             method=method,
             path=path,
             prefix=prefix,
@@ -60,7 +62,7 @@ class HttpServer(Server):
         """A middleware inside another one only shortens the request's time, to this."""
         if self.limiter is not None:
             raise ConfigError("shedding must be set on the outermost of Hedgerow's middlewares")
-        return self.timeout
+        return self.timeout or math.inf
 
 
 def _takes(app: Callable[..., object], count: int) -> bool:
@@ -104,11 +106,14 @@ def hear_framework_errors() -> None:
         flask.got_request_exception.connect(_remember_error)
 
 
-def _describe(method: str, scheme: str, path: str, query: str) -> dict[str, AttributeValue]:
-    attributes = {**method_attributes(method), "url.path": redacted_path(path), "url.scheme": scheme}
+def _describe(method: str, scheme: str, path: str, raw_path: str, query: str) -> dict[str, Any]:
+    raw = raw_path.partition("?")[0]
+    # Decoding would cut a token that has an escaped slash into pieces that look harmless.
+    shown = unquote(redacted_path(raw)) if "%2f" in raw.lower() else redacted_path(path)
+    attributes = {**method_attributes(method), "url.path": shown, "url.scheme": scheme}
     if query:
         attributes["url.query"] = redacted(query)
-    return attributes  # type: ignore[return-value]
+    return attributes
 
 
 def problem(status: int, detail: str) -> tuple[list[tuple[str, str]], bytes]:

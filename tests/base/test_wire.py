@@ -41,8 +41,8 @@ def test_any_value_is_harmless(headers, pushback, details):
     for wait in (*hints, _retry_info([("grpc-status-details-bin", details)])):
         if wait is not None:
             assert 0 <= wait < math.inf
-            assert all(value.isdigit() for _, value in wire.http_advice(wait, False))
-            assert wire.read_pushback(wire.grpc_advice(wait, False)[0][1]) is not None
+            assert all(value.isdigit() for _, value in wire.advice("http", wait, False))
+            assert wire.read_pushback(wire.advice("grpc", wait, False)[0][1]) is not None
 
 
 @pytest.mark.parametrize(
@@ -75,4 +75,4 @@ def test_a_two_digit_year_is_at_most_fifty_years_ahead():
 
 
 def test_retry_after_is_rounded_up():
-    assert wire.http_advice(0.2, False) == [("retry-after", "1"), ("retry-after-ms", "200")]
+    assert wire.advice("http", 0.2, False) == [("retry-after", "1"), ("retry-after-ms", "200")]

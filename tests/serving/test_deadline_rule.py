@@ -11,8 +11,8 @@ import hedgerow
 import hedgerow_grpc
 import hedgerow_http
 from hedgerow._base import clock, wire
+from hedgerow._base.wire import MOST_REPEATS
 from hedgerow._runtime.scope import current_scope
-from hedgerow._serving.headers import MOST_REPEATS
 from hedgerow.adapter import Request, Server, read_headers
 
 # A server keeps 20 ms back, so each of these leaves the handler 5 s.

@@ -1,8 +1,8 @@
 """Replica sets that change."""
 
-import gc
 import itertools
 import threading
+import weakref
 
 import pytest
 
@@ -96,13 +96,8 @@ async def test_lookups_end_with_their_client():
     lookups = []
     replicas = Replicas(lambda: lookups.append(1) or ["a:1"])
     await eventually(lambda: lookups)
-    del replicas
-    await eventually(
-        lambda: (
-            gc.collect(1) is not None
-            and not any(each._resolver and each.addresses == ("a:1",) for each in discovery._refreshing)
-        )
-    )
+    kept, replicas = weakref.ref(replicas), None
+    await eventually(lambda: kept() is None)
 
 
 def test_dns_gives_every_address_of_a_name():

@@ -180,12 +180,13 @@ async def test_a_token_in_a_path_is_sent_and_is_in_no_client_span(connect, witne
 
 
 @pytest.mark.parametrize("kind", [kind for kind in ALL_KINDS if kind not in GRPC_KINDS])
-async def test_a_token_in_a_path_is_in_no_server_span(kind, spans):
+@pytest.mark.parametrize("token", [TOKEN, "k3J9x%2FQ7mZp2%2fR8tLw4Vn6"], ids=["plain", "with slashes"])
+async def test_a_token_in_a_path_is_in_no_server_span(kind, token, spans):
     async with (
         serving(kind, lambda: None, tracer_provider=spans.provider) as ask,
         adapters.plain_http_client("httpx-async") as client,
     ):
-        await client.get(f"{ask.address}/work/{TOKEN}")
+        await client.get(f"{ask.address}/work/{token}")
         await eventually(lambda: spans.ended)
     (span,) = spans.ended
-    assert span.attributes["url.path"] == "/work/REDACTED" and TOKEN not in span.to_json()
+    assert span.attributes["url.path"] == "/work/REDACTED" and token[-8:] not in span.to_json()

@@ -1,5 +1,6 @@
 """How an attempt or a call ended, in terms that no protocol owns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -165,17 +166,16 @@ def marked(error: BaseException) -> GiveUp | None:
     return None
 
 
-def give_up_behind(error: BaseException | None) -> GiveUp | None:
-    """The nearest give-up among `error`, its causes and the members of its groups."""
+def errors_behind(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, its causes and the members of its groups, the nearest first."""
     pending, seen = [error], set()
     while pending:
-        error = pending.pop()
-        if error is None or id(error) in seen:
-            continue
-        seen.add(id(error))
-        if give_up := marked(error):
-            return give_up
-        pending.append(error.__cause__ or error.__context__)
-        if isinstance(error, BaseExceptionGroup):
-            pending.extend(error.exceptions)
-    return None
+        if (error := pending.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            pending.append(error.__cause__ or error.__context__)
+            pending.extend(reversed(error.exceptions) if isinstance(error, BaseExceptionGroup) else ())
+
+
+def give_up_behind(error: BaseException | None) -> GiveUp | None:
+    return next(filter(None, map(marked, errors_behind(error))), None)

@@ -60,6 +60,19 @@ def reset() -> None:
         state.reset()
 
 
+class _Methods(dict[object, weakref.WeakMethod[Callable[[], object]]]):
+    """Each lasts as long as its object."""
+
+    def add(self, method: Callable[[], object]) -> None:
+        key = object()
+        self[key] = weakref.WeakMethod(method, lambda _: self.pop(key))
+
+    def run(self) -> None:
+        for reference in list(self.values()):
+            if method := reference():
+                method()
+
+
 def _process() -> object:
     """Changes with a fork, and when gevent patches threads. Neither leaves older locks and threads usable."""
     return os.getpid(), _thread.get_ident
@@ -70,13 +83,10 @@ _state_of = _process()
 # until Hedgerow is first used.
 _threads_of = None if "uwsgi" in sys.modules else _state_of
 _noticing: dict[object, Any] = {}  # a lock for each process, since an inherited one may be held
-_resets: list[Callable[[], None]] = [reset]
-_resumes: list[Callable[[], None]] = []
+_resets, _restarts = _Methods(), _Methods()
 
-# Registers a callback that drops the state inherited from the parent. It must start no thread.
-on_fork = _resets.append
-# Registers one that restarts background work. It runs at the first use, as gevent may yet patch threads.
-after_fork = _resumes.append
+# Registers a method that drops the state inherited from the parent. It must start no thread.
+on_fork = _resets.add
 
 
 def _drop_inherited_state() -> None:
@@ -84,8 +94,8 @@ def _drop_inherited_state() -> None:
     if _state_of != _process():
         # Any lock may have been held by a thread that the child does not have.
         _state_of, _lock = _process(), threading.Lock()
-        for callback in _resets:
-            callback()
+        reset()
+        _resets.run()
 
 
 def notice_fork() -> None:
@@ -96,15 +106,15 @@ def notice_fork() -> None:
             if _threads_of != process:
                 _drop_inherited_state()
                 _threads_of = process
-                for callback in _resumes:
-                    callback()
+                _restarts.run()
 
 
-def may_start_threads() -> bool:
-    """If not, the callbacks of `after_fork` will run at the first use."""
+def start_in_each_process(start: Callable[[], object]) -> None:
+    """Start background work, and again in a child: at its first use, since gevent may yet patch threads."""
     if _threads_of is not None:
         notice_fork()
-    return _threads_of is not None
+        start()
+    _restarts.add(start)
 
 
 if hasattr(os, "register_at_fork"):

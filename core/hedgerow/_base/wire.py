@@ -9,7 +9,7 @@ import hashlib
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 Headers = Mapping[str, str]
 
@@ -41,9 +41,31 @@ _GRPC_DURATION = re.compile(r"[0-9]{1,8}[HMSmun]")
 _TWO_DIGIT_YEAR = re.compile(r"-[A-Za-z]{3}-[0-9]{2} ")
 _INT32_MAX = 2**31 - 1
 LONGEST_HINT = float(_INT32_MAX)
+# Further values of one name are ignored, so that reading takes linear time. The application gets them all.
+MOST_REPEATS = 64
 
 # `Date` has whole seconds and servers cache it, so a smaller difference is no sign of a wrong clock.
 _CLOCK_SKEW = 3.0
+
+
+def read_headers(pairs: Iterable[tuple[str | bytes, object]]) -> dict[str, str]:
+    """Turn a request's headers or metadata into what `Request` takes: lower-case names, and joined values.
+
+    Args:
+        pairs: Each name with one value. Bytes are read as Latin-1. A name keeps its first 64 values.
+    """
+    headers: dict[str, str] = {}
+    repeated: dict[str, list[str]] = {}
+    for raw_name, raw_value in pairs:
+        name = (raw_name if isinstance(raw_name, str) else raw_name.decode("latin-1")).lower()
+        value = raw_value.decode("latin-1") if isinstance(raw_value, (bytes, bytearray)) else str(raw_value)
+        if name not in headers:
+            headers[name] = value
+        elif len(values := repeated.setdefault(name, [headers[name]])) < MOST_REPEATS:
+            values.append(value)
+    for name, values in repeated.items():
+        headers[name] = ",".join(values)
+    return headers
 
 
 def _valid(value: str, form: re.Pattern[str]) -> list[str]:
@@ -126,19 +148,13 @@ def read_date(value: str, now: float) -> float | None:
         return None
 
 
-def _milliseconds_up(seconds: float) -> int:
-    return math.ceil(round(seconds * 1000, 6))
-
-
-def http_advice(wait: float | None, stop: bool) -> list[tuple[str, str]]:
+def advice(protocol: str, wait: float | None, stop: bool) -> list[tuple[str, str]]:
+    """The headers, or on gRPC the trailers, that tell a caller to stop or else to wait."""
     if stop:
-        return [(SHOULD_RETRY, "false")]
+        return [(PUSHBACK, "-1") if protocol == "grpc" else (SHOULD_RETRY, "false")]
     if wait is None:
         return []
-    return [(RETRY_AFTER, str(math.ceil(wait))), (RETRY_AFTER_MS, str(_milliseconds_up(wait)))]
-
-
-def grpc_advice(wait: float | None, stop: bool) -> list[tuple[str, str]]:
-    if stop:
-        return [(PUSHBACK, "-1")]
-    return [] if wait is None else [(PUSHBACK, str(min(_milliseconds_up(wait), _INT32_MAX)))]
+    milliseconds = math.ceil(round(wait * 1000, 6))
+    if protocol == "grpc":
+        return [(PUSHBACK, str(min(milliseconds, _INT32_MAX)))]
+    return [(RETRY_AFTER, str(math.ceil(wait))), (RETRY_AFTER_MS, str(milliseconds))]

@@ -59,7 +59,7 @@ class LiveAttempt:
             asked, traced = call.route.policy.baggage, self.context
             send_baggage = call.route.baggage if traced is not None else bool(asked)
             if inject_trace(headers, traced, send_baggage) and traced is not None and asked is None:
-                log.held_back_baggage(call.subject())
+                log.advise(call.subject(), log.HELD_BACK_BAGGAGE)
             if "baggage" in headers and "baggage" in call.sender.request_headers():
                 del headers["baggage"]  # the caller's own stays
         return headers

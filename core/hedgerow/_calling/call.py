@@ -89,7 +89,7 @@ class Call(CallRecord, Generic[AnySender]):
                 where = route.target.name, route.operation.name, description.path
                 self._derived = job.keys.for_request(where, sender.content())
                 if self._derived is None:
-                    log.random_key(self.subject())
+                    log.advise(self.subject(), log.RANDOM_KEY)
             self._take_key()
 
     def _take_key(self) -> None:
@@ -213,7 +213,7 @@ class Call(CallRecord, Generic[AnySender]):
             self._close_attempts()
         self.attempts = {}
         if self.limits.source == "default" and self.limits.held_too_long(clock.now()):
-            log.no_limit_of_its_own(self.subject())
+            log.advise(self.subject(), log.NO_LIMIT_OF_ITS_OWN)
         if last is None or last.reply is None or reason != "ok":
             return self._failed_result(last)
         value, last.reply = last.reply.value, None

@@ -37,7 +37,11 @@ def _route(table: PolicyTable, pattern: str | None, operation: Operation, target
 
 def _report_mistakes(table: PolicyTable, operation: Operation) -> None:
     for text in (*table.mistakes, *(table.near_misses(operation.name) if "/" in operation.name else ())):
-        log.policy_mistake(log.Subject(operation.label or operation.name, operation.target, None), text)
+        log.warn_once(_subject(operation), text)
+
+
+def _subject(operation: Operation) -> log.Subject:
+    return log.Subject(operation.label or operation.name, operation.target, None)
 
 
 class ClientOptions(TypedDict, total=False):
@@ -121,7 +125,8 @@ class Client:
             changes["throttle"] = None
         policy = dataclasses.replace(match.policy, **changes)
         if self.automatic and match.policy.safety == "keyed" and policy.safety is None:
-            log.key_left_to_sdk(log.Subject(operation.label or name, operation.target, None), match.pattern)
+            text = log.KEY_LEFT_TO_SDK.format(pattern=match.pattern, target=operation.target)
+            log.warn_once(_subject(operation), text, f"{match.pattern} sdk key")
         if self._blocking:
             refuse_async_fallback(policy)
         return Route(

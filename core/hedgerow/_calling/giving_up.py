@@ -65,11 +65,11 @@ def announce(
         if give_up.trouble == "deadline":
             call.hop.timed_out(call.limits.source)
     if call.route.effect == "unknown" and failure.get("hedgerow.deadline.source") == "caller":
-        log.undeclared_cut(subject)
+        log.advise(subject, log.UNDECLARED_CUT)
     if reason == "unsafe" and call.route.safety_fix is not None:
         log.undeclared(subject, "retried", call.route.safety_fix)
     elif reason == "unsafe" and rate_limited:
-        log.rate_limited_write(subject)
+        log.advise(subject, log.RATE_LIMITED_WRITE)
 
 
 def _trouble(reason: StopReason, outcome: Outcome | None) -> Trouble | None:

@@ -101,7 +101,7 @@ def send_in_thread(send: Callable[[], Reply | None], done: Callable[[Reply | Exc
         if result is not None:
             done(result)
 
-    workers.submit(functools.partial(contextvars.copy_context().run, work))
+    workers.in_thread(work)
 
 
 class BackgroundCall:

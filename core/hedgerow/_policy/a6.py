@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from hedgerow._base.outcome import Status
-from hedgerow._base.validation import check_number
 from hedgerow._policy.settings import Policy, Retry
 
 
@@ -19,8 +18,7 @@ class Throttle:
 class A6Retry(Retry):
     """`retryPolicy`: pushback is exact and restarts the backoff, and the backoff may shrink."""
 
-    def _check_multiplier(self) -> None:
-        check_number("Retry.multiplier", self.multiplier, above=True)
+    _least_multiplier = 0
 
 
 @dataclass(frozen=True, kw_only=True)

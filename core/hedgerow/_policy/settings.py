@@ -53,13 +53,14 @@ class Retry:
     jitter: Jitter = "full"
     max_wait: float | None = None
     on: Collection[int | str | enum.Enum] | None = None
+    _least_multiplier = 1
 
     def __post_init__(self) -> None:
         if self.attempts is not None:
             validation.check_count("Retry.attempts", self.attempts, least=1)
         validation.check_number("Retry.initial_backoff", self.initial_backoff)
         validation.check_number("Retry.max_backoff", self.max_backoff)
-        self._check_multiplier()
+        validation.check_number("Retry.multiplier", self.multiplier, least=self._least_multiplier)
         validation.check_choice("Retry.jitter", self.jitter, Jitter)
         if self.max_wait is not None:
             validation.check_number("Retry.max_wait", self.max_wait)
@@ -67,9 +68,6 @@ class Retry:
             if isinstance(self.on, str | bytes) or not isinstance(self.on, Iterable):
                 raise ConfigError(f"Retry.on must be a list of statuses, not {self.on!r}")
             object.__setattr__(self, "on", frozenset(map(_status, self.on)))
-
-    def _check_multiplier(self) -> None:
-        validation.check_number("Retry.multiplier", self.multiplier, least=1)
 
 
 @dataclass(frozen=True, kw_only=True)

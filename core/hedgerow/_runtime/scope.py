@@ -5,7 +5,6 @@ import dataclasses
 from collections import ChainMap
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
-from types import TracebackType
 from typing import Any
 
 from hedgerow._base import clock
@@ -110,9 +109,7 @@ class deadline:
         self._alarm = Alarm(lambda: ends() + margin)
         self._alarm.__enter__()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__()
         self._alarm.__exit__(kind, error, traceback)
 

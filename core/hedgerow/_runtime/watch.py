@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, overload
 
 from hedgerow._base.errors import ConfigError
-from hedgerow._base.shared import after_fork, may_start_threads, notice_fork
+from hedgerow._base.shared import notice_fork, start_in_each_process
 from hedgerow._base.validation import check_flag
 from hedgerow._policy import files
 from hedgerow._policy.patterns import PolicySource, PolicyTable
@@ -66,9 +66,13 @@ class WatchedPolicies(PolicySource, Mapping[str, Policy]):
         self._looks = 0  # since that changed
         self._judged = True
         self._refused = False
-        if may_start_threads():
-            _look_later(weakref.ref(self))
-        _watched[id(self)] = self
+        start_in_each_process(self._start)
+
+    def _start(self) -> None:
+        # Nobody has looked since a fork, and the first call must not go by an old policy.
+        for _ in range(1 + _SETTLED):
+            self._look()
+        _look_later(weakref.ref(self))
 
     def __getitem__(self, pattern: str) -> Policy:
         notice_fork()
@@ -146,18 +150,3 @@ def _look_later(reference: "weakref.ref[WatchedPolicies]") -> None:
                 _look_later(reference)
 
     timers.call_later(INTERVAL, lambda: workers.submit(look))
-
-
-# By identity, since a mapping has no hash.
-_watched: weakref.WeakValueDictionary[int, WatchedPolicies] = weakref.WeakValueDictionary()
-
-
-def _resume_in_child() -> None:
-    for watched in list(_watched.values()):
-        # Nobody has looked since the fork, and the first call must not go by an old policy.
-        for _ in range(1 + _SETTLED):
-            watched._look()
-        _look_later(weakref.ref(watched))
-
-
-after_fork(_resume_in_child)

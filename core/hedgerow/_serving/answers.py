@@ -1,5 +1,6 @@
 """What a failed request is answered with, and which hints go with an answer."""
 
+import random
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -68,9 +69,9 @@ class Answers:
         self._path = path
         self._repeatable = repeatable
 
-    def overloaded(self, wait: float) -> ErrorAnswer:
-        self.refused = True
-        headers = [*self._hint_headers(wait, False), (wire.UNPROCESSED, "true")]
+    def overloaded(self) -> ErrorAnswer:
+        self.refused, wait = True, random.uniform(0.1, 0.3)
+        headers = [*wire.advice(self._protocol, wait, False), (wire.UNPROCESSED, "true")]
         return OVERLOADED.answer(self._protocol, self.own_headers(None, headers))
 
     def late(self) -> ErrorAnswer:
@@ -104,10 +105,10 @@ class Answers:
             if status in RATE_LIMITED and self._hop.rate_limited and not self._may_be_repeated():
                 # Callers take this status to mean that nothing was done, but the handler has run.
                 dropped |= names & STOPS
-                added += wire.http_advice(wait, False) if self._protocol == "http" else []
-                added += self._hint_headers(None, True)
+                added += wire.advice("http", wait, False) if self._protocol == "http" else []
+                added += wire.advice(self._protocol, None, True)
             else:
-                added += self._hint_headers(wait, stop and names.isdisjoint(STOPS))
+                added += wire.advice(self._protocol, wait, stop and names.isdisjoint(STOPS))
         if not (dropped or added):
             return headers
         return [*(pair for pair in headers if pair[0].lower() not in dropped), *added]
@@ -136,13 +137,10 @@ class Answers:
         same_status = _AS_HTTP.get(status, status) == _AS_HTTP.get(latest.status, latest.status)
         return latest.wait if status in RATE_LIMITED or same_status else None, latest.stop
 
-    def _hint_headers(self, wait: float | None, stop: bool) -> list[tuple[str, str]]:
-        return wire.http_advice(wait, stop) if self._protocol == "http" else wire.grpc_advice(wait, stop)
-
     def _in_handlers_place(self, reason: Reason, error: BaseException | None) -> ErrorAnswer:
         answer = reason.answer(self._protocol, ())
         wait, stop = self._hints(answer.status, error) if self._may_be_repeated() else (None, True)
-        return answer._replace(headers=self._hint_headers(wait, stop))
+        return answer._replace(headers=wire.advice(self._protocol, wait, stop))
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -7,10 +7,11 @@
   have written, its calls other than known reads get what a write's do.
 - Any other call ends at the sooner hard deadline.
 
-The phases only go forward: ARRIVED, RUNNING, perhaps ABANDONED, and LAPSED.
+The phases only go forward: arrived, running, and lapsed once the handler has returned or begun its response.
+One that was cancelled or ran out of time is first abandoned, as it may have left threads and tasks behind.
 """
 
-import enum
+from typing import Literal
 
 from hedgerow._base import clock
 from hedgerow._base.clock import LONGEST, NEVER, kept_back
@@ -26,17 +27,10 @@ _DETACHED_POLL = 0.005
 _POLL = 0.1
 
 
-class Phase(enum.Enum):
-    ARRIVED = enum.auto()  # the handler has yet to run
-    RUNNING = enum.auto()
-    ABANDONED = enum.auto()  # it was cancelled or ran out of time, and may have left threads and tasks behind
-    LAPSED = enum.auto()  # it has returned or begun its response, and limits nothing
-
-
 class RequestDeadline(Hop):
     """`Request.deadline`. An adapter tells it what the caller does, and asks when to answer or cancel."""
 
-    phase = Phase.ARRIVED
+    phase: Literal["arrived", "running", "abandoned", "lapsed"] = "arrived"
     keyed = False
     cut_by_caller = False  # the caller's deadline has ended a call, or made `check()` raise
     _caller_stated = False
@@ -63,13 +57,13 @@ class RequestDeadline(Hop):
         self.declared_read = safety == "read" or server.cancel_writes
         self._cancel_at_deadline = configured == "read" or server.cancel_writes or server.cancel_on_disconnect
         if not stream:
-            self.add("server", server.timeout, now)
+            self.add("server", server.timeout or NEVER, now)
 
     # The limits
 
     def add(self, source: Source, seconds: float, now: float, *, soft: float = NEVER) -> None:
         """Add a hard deadline, a soft one or both, in seconds from `now`."""
-        if self.phase in (Phase.ABANDONED, Phase.LAPSED) or (self.keyed and source == "caller"):
+        if self.phase in ("abandoned", "lapsed") or (self.keyed and source == "caller"):
             return
         if soft < NEVER:
             self._soft = now + soft - kept_back(soft)
@@ -92,24 +86,28 @@ class RequestDeadline(Hop):
             self._caller_stated = True
             self.add("caller", seconds, clock.now() if now is None else now)
 
+    @property
+    def _ends(self) -> float:
+        """The sooner hard limit."""
+        return min(self._hard, self._own)
+
     def begin_keyed(self) -> None:
         """A keyed handler must reach its end, since its answer is stored: not even `check()` stops it."""
         self.keyed = self.is_write = True
         self._hard = self._soft = NEVER
 
     def limit(self) -> Limit:
-        hard = min(self._hard, self._own)
         # With no grace there must still be a time in which abandoned threads can notice.
-        if self.phase is Phase.ABANDONED and clock.now() >= hard + (self._server.grace or DEFAULT_GRACE):
-            self.phase = Phase.LAPSED
-        if self.phase is Phase.LAPSED:
+        if self.phase == "abandoned" and clock.now() >= self._ends + (self._server.grace or DEFAULT_GRACE):
+            self.phase = "lapsed"
+        if self.phase == "lapsed":
             return NO_LIMIT
-        return Limit(hard, "server" if self._own < self._hard else "caller", self._soft)
+        return Limit(self._ends, "server" if self._own < self._hard else "caller", self._soft)
 
     def limit_for(self, effect: Effect, started: float) -> Limit:
         limit = self.limit()
         # A task that an abandoned handler started may be a shared worker, so only its reads stay limited.
-        if self.phase is Phase.LAPSED or (self.phase is Phase.ABANDONED and effect != "read"):
+        if self.phase == "lapsed" or (self.phase == "abandoned" and effect != "read"):
             return NO_LIMIT
         may_write = effect == "write" or self._is_clean_up(effect, started)
         if self.is_write or (may_write and not self._server.cancel_writes):
@@ -118,7 +116,7 @@ class RequestDeadline(Hop):
         return limit
 
     def _is_clean_up(self, effect: Effect, started: float) -> bool:
-        time_is_up = started >= min(self._hard, self._own, self._timed_out_at)
+        time_is_up = started >= min(self._ends, self._timed_out_at)
         return time_is_up and effect != "read" and self._first_sent_at < started
 
     def is_too_late(self) -> bool:
@@ -127,7 +125,7 @@ class RequestDeadline(Hop):
 
     def expired(self) -> bool:
         """Whether a deadline that arrived hard, or the server's `timeout`, has passed."""
-        return min(self._hard, self._own) <= clock.now()
+        return self._ends <= clock.now()
 
     def time_is_up(self) -> bool:
         return self._timed_out_at < NEVER or self.expired()
@@ -144,19 +142,19 @@ class RequestDeadline(Hop):
 
     def timed_out(self, source: Source) -> None:
         now = clock.now()
-        if source in ("caller", "server") and min(self._hard, self._own) - now < _EARLY:
+        if source in ("caller", "server") and self._ends - now < _EARLY:
             self._timed_out_at = min(self._timed_out_at, now)
             self._cleaning_up = True
             self.cut_by_caller |= source == "caller"
 
     def holds_a_request(self) -> bool:
-        return self.phase is Phase.RUNNING
+        return self.phase == "running"
 
     def end(self, *, interrupted: bool) -> None:
         """The handler is over or has begun its response. If it was interrupted, its threads must stop too."""
-        if self.phase in (Phase.ARRIVED, Phase.RUNNING):
-            abandoned = interrupted and min(self._hard, self._own) < NEVER
-            self.phase = Phase.ABANDONED if abandoned else Phase.LAPSED
+        if self.phase in ("arrived", "running"):
+            abandoned = interrupted and self._ends < NEVER
+            self.phase = "abandoned" if abandoned else "lapsed"
             self.repeat_until = -NEVER
 
     # When the caller leaves
@@ -176,14 +174,14 @@ class RequestDeadline(Hop):
         """Nobody waits for the handler's answer any more."""
         now = clock.now()
         self._left_at = min(self._left_at, now)
-        if self.ends_when_caller_leaves and now < min(self._hard, self._own):
+        if self.ends_when_caller_leaves and now < self._ends:
             self._hard = now
 
     # When to answer in the handler's place, and when to cancel it
 
     def cutoff(self) -> float:
         """The instant at which the caller is to be answered in the handler's place. Infinite if never."""
-        return NEVER if self.is_write or self.phase in (Phase.ABANDONED, Phase.LAPSED) else self._cutoff
+        return NEVER if self.is_write or self.phase in ("abandoned", "lapsed") else self._cutoff
 
     def until_cutoff(self) -> float:
         """The seconds until then."""
@@ -206,13 +204,13 @@ class RequestDeadline(Hop):
         after_504 = self._server.protocol == "http" and self._left_at >= self._cutoff
         put_off = self.is_write or self._cleaning_up or (after_504 and not self._cancel_is_asked(now))
         # To a stream's handler, a cancelled upload looks like a whole one until it is cancelled too.
-        if self._stream or self.phase is not Phase.RUNNING or not put_off:
+        if self._stream or self.phase != "running" or not put_off:
             return 0.0
         return min(max(self._left_at + self._server.grace - now, 0.0), _POLL)
 
     def cancel_delay(self) -> float:
         """The same for Hedgerow's cancellation of a handler that nobody waits for. Infinite means never."""
-        if self.is_write or self.phase is not Phase.RUNNING:
+        if self.is_write or self.phase != "running":
             return NEVER
         if self._cancel_is_asked(now := clock.now()):
             return self.grace_delay()

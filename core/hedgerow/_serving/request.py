@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from types import TracebackType
 from typing import Self
 
 from opentelemetry import context
@@ -16,7 +15,7 @@ from hedgerow._policy.settings import Safety
 from hedgerow._runtime.scope import Scope, current_scope, leave
 from hedgerow._serving import answers, spans
 from hedgerow._serving.answers import Answers, ErrorAnswer, Value
-from hedgerow._serving.deadlines import Phase, RequestDeadline
+from hedgerow._serving.deadlines import RequestDeadline
 from hedgerow._serving.release import current_release
 from hedgerow._serving.server import Server
 from hedgerow._serving.shedding.limiter import Permit
@@ -143,9 +142,8 @@ class Request:
         return min(limit.hard, limit.soft) if limit.soft > self._arrived else limit.hard
 
     def _refuse_for_overload(self) -> None:
-        assert self._server.limiter is not None
         self._shed = True
-        self.refusal = self.answers.overloaded(self._server.limiter.wait_hint())
+        self.refusal = self.answers.overloaded()
 
     # The block
 
@@ -171,7 +169,7 @@ class Request:
         else:
             self._trace = spans.callers_context(self._headers)
         self._describe = dict  # the adapter's function may hold this request in a cycle
-        self._started, deadline.phase = True, Phase.RUNNING
+        self._started, deadline.phase = True, "running"
         self.admit()
         if self._permit is not None and not self._permit.start(clock.now(), self._answer_by()):
             self._refuse_for_overload()
@@ -182,9 +180,7 @@ class Request:
         elif self._stream:
             self._release()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._raised = self._raised or error
         if self.keep_open:  # a generator may hold a span or a `deadline()` open from one step to the next
             self._scope, self._trace = current_scope.get(), context.get_current()

@@ -1,12 +1,13 @@
 """What one server entry point shares between its requests."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Literal, TypedDict
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from hedgerow._base.clock import LONGEST, NEVER
+from hedgerow._base.clock import LONGEST
 from hedgerow._base.errors import ConfigError
 from hedgerow._base.shared import shared
 from hedgerow._base.validation import check_choice, check_flag, check_kind, check_limit, check_number
@@ -44,6 +45,7 @@ class ServerOptions(TypedDict, total=False):
     meter_provider: MeterProvider | None
 
 
+@dataclasses.dataclass(eq=False)
 class Server:
     """The `ServerOptions` of one server, checked. An adapter makes one, and a `Request` for each request.
 
@@ -51,36 +53,29 @@ class Server:
         protocol: Which statuses and headers the server speaks.
     """
 
-    def __init__(
-        self,
-        protocol: Literal["grpc", "http"],
-        *,
-        timeout: float | None = None,
-        grace: float = DEFAULT_GRACE,
-        safety: Mapping[str, Safety] | None = None,
-        cancel_writes: bool = False,
-        cancel_on_disconnect: bool = False,
-        shedding: Shedding | None = None,
-        trust_headers: bool = True,
-        tracer_provider: TracerProvider | None = None,
-        meter_provider: MeterProvider | None = None,
-    ) -> None:
-        check_choice("protocol", protocol, Literal["grpc", "http"])
-        check_limit("timeout", timeout)
-        check_number("grace", grace, most=LONGEST)
-        check_flag("cancel_writes", cancel_writes)
-        check_flag("cancel_on_disconnect", cancel_on_disconnect)
-        check_kind("shedding", shedding, Shedding)
-        check_flag("trust_headers", trust_headers)
-        self.protocol = protocol
-        self.timeout = timeout or NEVER
-        self.grace = grace
-        self.cancel_writes = cancel_writes
-        self.cancel_on_disconnect = cancel_on_disconnect
-        self.limiter = shared(Limiter, shedding, scope=object()) if shedding else None
-        self.trust_headers = trust_headers
-        self.telemetry = Telemetry(tracer_provider, meter_provider)
-        self._safety = None if safety is None else _safety_table(safety)
+    protocol: Literal["grpc", "http"]
+    _: dataclasses.KW_ONLY
+    timeout: float | None = None
+    grace: float = DEFAULT_GRACE
+    safety: Mapping[str, Safety] | None = None
+    cancel_writes: bool = False
+    cancel_on_disconnect: bool = False
+    shedding: Shedding | None = None
+    trust_headers: bool = True
+    tracer_provider: TracerProvider | None = None
+    meter_provider: MeterProvider | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("protocol", self.protocol, Literal["grpc", "http"])
+        check_limit("timeout", self.timeout)
+        check_number("grace", self.grace, most=LONGEST)
+        check_flag("cancel_writes", self.cancel_writes)
+        check_flag("cancel_on_disconnect", self.cancel_on_disconnect)
+        check_kind("shedding", self.shedding, Shedding)
+        check_flag("trust_headers", self.trust_headers)
+        self.limiter = shared(Limiter, self.shedding, scope=object()) if self.shedding else None
+        self.telemetry = Telemetry(self.tracer_provider, self.meter_provider)
+        self._safety = None if self.safety is None else _safety_table(self.safety)
 
     def configured_safety(self, method: str, path: str) -> Safety | None:
         if self._safety is None:

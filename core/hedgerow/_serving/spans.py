@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from opentelemetry import context, propagate, trace
-from opentelemetry.propagators.textmap import Getter, TextMapPropagator
+from opentelemetry.propagators.textmap import TextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
 from hedgerow._base import clock, wire
@@ -27,22 +28,15 @@ _GRPC_SERVER_ERRORS = {
 }
 
 
-class _AnyCase(Getter[wire.Headers]):
+class _AnyCase(dict[str, str]):
     """Some propagators, such as X-Ray's, ask for a name with capitals."""
 
-    def get(self, carrier: wire.Headers, key: str) -> list[str] | None:
-        value = carrier.get(key.lower())
-        return None if value is None else [value]
-
-    def keys(self, carrier: wire.Headers) -> list[str]:
-        return list(carrier)
-
-
-_ANY_CASE = _AnyCase()
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key.lower(), default)
 
 
 def _extract(headers: wire.Headers) -> context.Context:
-    return propagate.extract(headers, getter=_ANY_CASE)
+    return propagate.extract(_AnyCase(headers))
 
 
 @functools.lru_cache(1)

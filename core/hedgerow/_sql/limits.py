@@ -9,17 +9,16 @@ The steps are written once, as coroutines. A blocking driver's never suspend, so
 
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from typing import Any, Protocol, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Protocol
 
 from hedgerow._base import clock
 from hedgerow._base.clock import NEVER, kept_back
 from hedgerow._base.errors import DeadlineExceeded, blend
 from hedgerow._runtime.hop import Source
 from hedgerow._runtime.scope import current_scope
+from hedgerow._runtime.steps import finish
 from hedgerow._sql.statements import BOUNDARIES, Statement
-
-_Result = TypeVar("_Result")
 
 SHOW = "SHOW statement_timeout"
 FETCHES = ("fetchone", "fetchmany", "fetchall", "scroll")
@@ -221,15 +220,6 @@ async def _tidy(session: Session, sql: str) -> None:
                 if not session.in_transaction():  # else a rollback would undo it
                     unless_tidied.pop_all()
                     return
-
-
-def finish(steps: Coroutine[Any, Any, _Result]) -> _Result:
-    try:
-        steps.send(None)
-    except StopIteration as done:
-        result: _Result = done.value
-        return result
-    raise AssertionError("a blocking session does not suspend")
 
 
 @contextlib.contextmanager

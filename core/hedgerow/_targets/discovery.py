@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from hedgerow._base import clock
 from hedgerow._base.errors import ConfigError
-from hedgerow._base.shared import after_fork, may_start_threads, notice_fork
+from hedgerow._base.shared import notice_fork, start_in_each_process
 from hedgerow._base.validation import check_count
 from hedgerow._runtime import timers, workers
 from hedgerow._targets.target import MOST_REPLICAS
@@ -51,9 +51,7 @@ class Replicas:
         if inspect.iscoroutinefunction(source):
             raise ConfigError("replicas must be a list or a plain function, since it is asked on a thread")
         self._resolver = source
-        if may_start_threads():
-            self._begin()
-        _refreshing.add(self)
+        start_in_each_process(self._begin)
 
     def normalize(self, address: object) -> str:
         """The address as attempts will get it. Raise `ConfigError` for one that cannot be used."""
@@ -130,17 +128,6 @@ def _tick(reference: "weakref.ref[Replicas]") -> None:
     if (replicas := reference()) is not None and replicas._resolver is not None:
         timers.call_later(REFRESH, lambda: _tick(reference))
         workers.submit(replicas._look_up)
-
-
-_refreshing: weakref.WeakSet[Replicas] = weakref.WeakSet()
-
-
-def _resume_in_child() -> None:
-    for replicas in list(_refreshing):
-        replicas._begin()
-
-
-after_fork(_resume_in_child)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,8 @@ import re
 import socket
 import ssl
 
-from hedgerow._base.outcome import Outcome
+from hedgerow._base.outcome import Outcome, errors_behind
 from hedgerow._telemetry.providers import Protocol, type_name
-
-_LONGEST_CHAIN = 16
 
 # grpcio gives all of these as UNAVAILABLE, and only its details tell them apart. A server can relay the same
 # words, so they serve for telemetry and never as proof that a request was not sent.
@@ -44,17 +42,13 @@ def _from_details(error: BaseException) -> str | None:
     return next((name for name, words in _GRPC_DETAILS.items() if words.match(details)), None)
 
 
-def _from_causes(error: BaseException | None) -> str | None:
+def _from_causes(outermost: BaseException) -> str | None:
     """HTTP libraries wrap the socket's error in several of their own."""
-    for _ in range(_LONGEST_CHAIN):
+    for error in errors_behind(outermost):
         if isinstance(error, ssl.SSLError):
             return "tls_failed"
         if isinstance(error, socket.gaierror):
             return "dns_failed"
         if isinstance(error, OSError) and error.errno is not None:
             return "connection_refused" if error.errno == errno.ECONNREFUSED else None
-        if isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        elif error is not None:
-            error = error.__cause__ or error.__context__
     return None

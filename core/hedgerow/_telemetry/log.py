@@ -39,6 +39,36 @@ LIMITS = {
     "default": "Hedgerow's default",
 }
 
+# Advice, for `advise`.
+UNDECLARED_CUT = (
+    "{name} was stopped by an inherited deadline, as nothing says that it is a write. If it is one, give the "
+    "policy as {{{name!r}: Policy(safety='write')}}, or declare an idempotency_level for its service's reads "
+    "in the .proto."
+)
+NO_LIMIT_OF_ITS_OWN = (
+    "{name} to {target} outlasted a soft deadline or 30 s, and has no time limit of its own. "
+    "Give its policy, or this server, a timeout. If the handler that made it only reads, "
+    "say so with the server's safety=, and its caller's deadline will stop it."
+)
+RATE_LIMITED_WRITE = (
+    "{name} to {target} was rate limited, and is not sent again, as it is a write that may have run. "
+    "If the server limits before any work, say Policy(rate_limit=RateLimit()); "
+    "if it honours idempotency keys, say safety='keyed'."
+)
+RANDOM_KEY = (
+    "{name} to {target} gets a random idempotency key, so another delivery of its job would repeat it. "
+    "Its body cannot be read twice, or the job has made too many different requests. "
+    "Give it an idempotency-key header of your own."
+)
+KEY_LEFT_TO_SDK = (
+    '"{pattern}" says safety="keyed", but instrument() adds no key to the requests of an SDK with '
+    "retries of its own, such as those to {target}. Give the SDK an idempotency key yourself."
+)
+HELD_BACK_BAGGAGE = (
+    "baggage is not sent to {target}, which is not known to be an inside host. "
+    "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning."
+)
+
 
 class Subject(NamedTuple):
     """The call that a record is about."""
@@ -105,61 +135,11 @@ def fell_back(call: Subject) -> None:
 
 def undeclared(call: Subject, missed: str, fix: str) -> None:
     message = f"{call.name} is not {missed}, because nothing says that it is safe to repeat. {fix}"
-    _warn_once(call, message, call.name)
+    warn_once(call, message, call.name)
 
 
-def undeclared_cut(call: Subject) -> None:
-    _warn_once(
-        call,
-        f"{call.name} was stopped by an inherited deadline, as nothing says that it is a write. "
-        f"If it is one, give the policy as {{{call.name!r}: Policy(safety='write')}}, or declare an "
-        "idempotency_level for its service's reads in the .proto.",
-    )
-
-
-def no_limit_of_its_own(call: Subject) -> None:
-    _warn_once(
-        call,
-        f"{call.name} to {call.target} outlasted a soft deadline or 30 s, and has no time limit of its own. "
-        "Give its policy, or this server, a timeout. If the handler that made it only reads, "
-        "say so with the server's safety=, and its caller's deadline will stop it.",
-    )
-
-
-def rate_limited_write(call: Subject) -> None:
-    _warn_once(
-        call,
-        f"{call.name} to {call.target} was rate limited, and is not sent again, as it is a write that may "
-        "have run. If the server limits before any work, say Policy(rate_limit=RateLimit()); "
-        "if it honours idempotency keys, say safety='keyed'.",
-    )
-
-
-def random_key(call: Subject) -> None:
-    _warn_once(
-        call,
-        f"{call.name} to {call.target} gets a random idempotency key, so another delivery of its job would "
-        "repeat it. Its body cannot be read twice, or the job has made too many different requests. "
-        "Give it an idempotency-key header of your own.",
-    )
-
-
-def key_left_to_sdk(call: Subject, pattern: str) -> None:
-    message = (
-        f'"{pattern}" says safety="keyed", but instrument() adds no key to the requests of an SDK with '
-        f"retries of its own, such as those to {call.target}. Give the SDK an idempotency key yourself."
-    )
-    _warn_once(call, message, f"{pattern} sdk key")
-
-
-def held_back_baggage(call: Subject) -> None:
-    fix = "Say Policy(baggage=True) to send it, or baggage=False to hold it back without this warning."
-    message = f"baggage is not sent to {call.target}, which is not known to be an inside host. {fix}"
-    _warn_once(call, message)
-
-
-def policy_mistake(call: Subject, message: str) -> None:
-    _warn_once(call, message)
+def advise(call: Subject, advice: str) -> None:
+    warn_once(call, advice.format(name=call.name, target=call.target))
 
 
 def overran(call: Subject, seconds: float) -> None:
@@ -171,7 +151,7 @@ def overran(call: Subject, seconds: float) -> None:
         summaries.warn((call.name, call.target, "overran"), message, call.name, seconds, fields=fields)
 
 
-def _warn_once(call: Subject, message: str, key: str = "") -> None:
+def warn_once(call: Subject, message: str, key: str = "") -> None:
     """Once for each message, or for all the messages with one `key`."""
     key = key or message
     if key not in _warned and len(_warned) < _Warned.LIMIT:

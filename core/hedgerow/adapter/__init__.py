@@ -2,6 +2,7 @@
 
 from hedgerow._base.errors import blend
 from hedgerow._base.outcome import GiveUp, Outcome
+from hedgerow._base.wire import read_headers
 from hedgerow._calling.async_driver import run_async
 from hedgerow._calling.call import Call
 from hedgerow._calling.client import Client
@@ -22,7 +23,6 @@ from hedgerow._policy.patterns import Policies
 from hedgerow._policy.settings import Safety
 from hedgerow._serving.answers import ErrorAnswer
 from hedgerow._serving.deadlines import RequestDeadline
-from hedgerow._serving.headers import read_headers
 from hedgerow._serving.request import Request, current_request
 from hedgerow._serving.server import Server, ServerOptions
 from hedgerow._targets.discovery import Replicas, Resolver

@@ -1,8 +1,8 @@
 """The half of an intercepted channel that is the same for both of grpcio's APIs."""
 
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, ClassVar, Generic
+from collections.abc import Callable, MutableMapping
+from typing import Any, Generic
 
 from hedgerow.adapter import Attempt, Client
 from hedgerow_grpc._client.methods import Endpoint, GrpcClient, Serializer
@@ -11,8 +11,6 @@ from hedgerow_grpc._internals import holds_interceptors
 
 
 class BaseChannel(Ours, Generic[Channel]):
-    _multi_callables: ClassVar[Mapping[str, Callable[[Endpoint, Any], object]]]
-
     def __init__(self, client: Client, pool: ChannelPool[Channel], replay_limit: int) -> None:
         super().__init__()
         self._pool = pool
@@ -25,8 +23,9 @@ class BaseChannel(Ours, Generic[Channel]):
     def _prepare(self, channel: Channel) -> None:
         """A method is about to be made on this replica's channel."""
 
-    def _method(
+    def multi_callable(
         self,
+        kind: Callable[[Endpoint, Any], object],
         shape: str,
         method: str,
         request_serializer: Serializer | None = None,
@@ -62,16 +61,4 @@ class BaseChannel(Ours, Generic[Channel]):
         endpoint = Endpoint(
             self._client, operation, lease, self._live, pool.release, pool.may_block, request_serializer
         )
-        return self._multi_callables[shape](endpoint, pool)
-
-    def unary_unary(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method("unary_unary", *args, **kwargs)
-
-    def unary_stream(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method("unary_stream", *args, **kwargs)
-
-    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method("stream_unary", *args, **kwargs)
-
-    def stream_stream(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method("stream_stream", *args, **kwargs)
+        return kind(endpoint, pool)

@@ -20,9 +20,6 @@ from hedgerow_grpc._status import TIMED_OUT, Pairs, as_headers, outcome_of, stat
 Rpc = TypeVar("Rpc")
 Started = TypeVar("Started")
 
-# A call's `credentials`, `wait_for_ready` and `compression`.
-Options = tuple[grpc.CallCredentials | None, bool | None, grpc.Compression | None]
-
 CANCELLED_BY_CALLER = "Locally cancelled by application!"
 
 
@@ -45,12 +42,20 @@ class GrpcSender(Sender, Generic[Rpc]):
     plain: Callable[[Pairs], object]
     backstop = math.inf
     _metadata: Sequence[tuple[str, str | bytes]] = ()
-    _headers_commit = False
 
-    def __init__(self, endpoint: Endpoint, request: object, metadata: Pairs | None, options: Options) -> None:
-        self.endpoint = endpoint
-        self.request = request
-        self._credentials, self._wait_for_ready, self._compression = options
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        request: object,
+        timeout: float | None = None,
+        metadata: Pairs | None = None,
+        credentials: grpc.CallCredentials | None = None,
+        wait_for_ready: bool | None = None,
+        compression: grpc.Compression | None = None,
+    ) -> None:
+        """After `endpoint` come the arguments of grpcio's multi-callables."""
+        self.endpoint, self.request, self._timeout = endpoint, request, timeout
+        self._credentials, self._wait_for_ready, self._compression = credentials, wait_for_ready, compression
         self.rpcs: dict[int | None, Rpc] = {}  # by the attempt's number
         if isinstance(metadata, Stamped):  # even if it is empty
             raise ConfigError(TWICE)
@@ -59,23 +64,13 @@ class GrpcSender(Sender, Generic[Rpc]):
             pairs = metadata.items() if isinstance(metadata, dict) else metadata
             self._metadata = [(key, value) for key, value in pairs if key not in wire.OF_ONE_ATTEMPT]
 
-    @classmethod
-    def call(
-        cls,
-        endpoint: Endpoint,
-        request: object,
-        timeout: float | None,
-        metadata: Pairs | None,
-        options: Options,
-        body: Literal["memory", "rewindable"] = "memory",
-    ) -> Call[Self]:
-        sender = cls(endpoint, request, metadata, options)
-        description = Description(endpoint.operation, None, timeout, DEFAULT_TIMEOUT, body)
-        call = Call(endpoint.client.client, description, sender)
-        sender._headers_commit = call.service_config
-        if sender._wait_for_ready is None:
-            sender._wait_for_ready = call.wait_for_ready
-        sender.prepare(call)
+    def call(self, body: Literal["memory", "rewindable"] = "memory") -> Call[Self]:
+        description = Description(self.endpoint.operation, None, self._timeout, DEFAULT_TIMEOUT, body)
+        call = Call(self.endpoint.client.client, description, self)
+        self._headers_commit = call.service_config
+        if self._wait_for_ready is None:
+            self._wait_for_ready = call.wait_for_ready
+        self.prepare(call)
         return call
 
     def prepare(self, call: Call[Self]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -16,7 +16,6 @@ from hedgerow_grpc._client.replicas import ChannelPool
 from hedgerow_grpc._client.rpc import ResponseStream, Rpc
 from hedgerow_grpc._client.senders import BlockingGrpcSender, BlockingStreamSender, UnarySender
 from hedgerow_grpc._internals import CLOSED_BLOCKING
-from hedgerow_grpc._status import Pairs
 
 Subscriber = Callable[[grpc.ChannelConnectivity], None]
 
@@ -34,7 +33,7 @@ class _Pool(ChannelPool[grpc.Channel]):
 
 
 class _MultiCallable:
-    """The methods of a subclass take what `_call` takes."""
+    """The methods of a subclass take what `GrpcSender` takes."""
 
     _sender: type[BlockingGrpcSender] = BlockingStreamSender
 
@@ -42,47 +41,30 @@ class _MultiCallable:
         self._endpoint = endpoint
         self._pool = pool
 
-    def _call(
-        self,
-        request: object,
-        timeout: float | None = None,
-        metadata: Pairs | None = None,
-        credentials: grpc.CallCredentials | None = None,
-        wait_for_ready: bool | None = None,
-        compression: grpc.Compression | None = None,
-    ) -> Call[Any]:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[Any]:
         if self._pool.closed:
             raise ValueError(CLOSED_BLOCKING)
-        options = credentials, wait_for_ready, compression
-        return self._sender.call(self._endpoint, request, timeout, metadata, options)
+        return self._sender(self._endpoint, *args, **kwargs).call()
 
 
 class _UnaryUnary(_MultiCallable, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
     _sender = UnarySender
 
-    def __call__(
-        self,
-        request: object,
-        timeout: float | None = None,
-        metadata: Pairs | None = None,
-        credentials: grpc.CallCredentials | None = None,
-        wait_for_ready: bool | None = None,
-        compression: grpc.Compression | None = None,
-    ) -> object:
-        return run(self._call(request, timeout, metadata, credentials, wait_for_ready, compression))
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
+        return run(self._call(args, kwargs))
 
-    def with_call(self, request: object, *args: Any, **kwargs: Any) -> tuple[object, grpc.Call]:
-        call = self._call(request, *args, **kwargs)
+    def with_call(self, *args: Any, **kwargs: Any) -> tuple[object, grpc.Call]:
+        call = self._call(args, kwargs)
         call.sender.wants_call = True
         return run(call), winner(call) or Finished(grpc.StatusCode.OK)
 
     def future(self, request: object, *args: Any, **kwargs: Any) -> Rpc:  # type: ignore[override]
-        return Rpc(self._call(snapshot(request), *args, **kwargs))
+        return Rpc(self._call((snapshot(request), *args), kwargs))
 
 
 class _UnaryStream(_MultiCallable, grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
-    def __call__(self, request: object, *args: Any, **kwargs: Any) -> ResponseStream:  # type: ignore[override]
-        return ResponseStream(self._call(request, *args, **kwargs))
+    def __call__(self, *args: Any, **kwargs: Any) -> ResponseStream:  # type: ignore[override]
+        return ResponseStream(self._call(args, kwargs))
 
 
 class _StreamUnary(_MultiCallable, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
@@ -97,22 +79,20 @@ class _StreamUnary(_MultiCallable, grpc.StreamUnaryMultiCallable):  # type: igno
             rpc.cancel()
 
     def future(self, request_iterator: object, *args: Any, **kwargs: Any) -> Rpc:  # type: ignore[override]
-        return Rpc(self._call(request_iterator, *args, **kwargs))
+        return Rpc(self._call((request_iterator, *args), kwargs))
 
 
 class _StreamStream(_MultiCallable, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request_iterator: object, *args: Any, **kwargs: Any) -> ResponseStream:  # type: ignore[override]
-        return ResponseStream(self._call(request_iterator, *args, **kwargs))
+        return ResponseStream(self._call((request_iterator, *args), kwargs))
 
 
 class _Channel(BaseChannel[grpc.Channel], grpc.Channel):
     _pool: _Pool
-    _multi_callables: ClassVar = {
-        "unary_unary": _UnaryUnary,
-        "unary_stream": _UnaryStream,
-        "stream_unary": _StreamUnary,
-        "stream_stream": _StreamStream,
-    }
+    unary_unary: Any = functools.partialmethod(BaseChannel.multi_callable, _UnaryUnary, "unary_unary")
+    unary_stream: Any = functools.partialmethod(BaseChannel.multi_callable, _UnaryStream, "unary_stream")
+    stream_unary: Any = functools.partialmethod(BaseChannel.multi_callable, _StreamUnary, "stream_unary")
+    stream_stream: Any = functools.partialmethod(BaseChannel.multi_callable, _StreamStream, "stream_stream")
 
     def subscribe(self, callback: Subscriber, try_to_connect: bool = False) -> None:
         """The callback hears of every replica's changes, so `channel_ready_future` waits for any one."""

@@ -59,11 +59,7 @@ class LocalRpcError(Finished, grpc.RpcError, grpc.Future):  # type: ignore[type-
     def __str__(self) -> str:
         return f"{self._code.name}: {self._details}"
 
-    def cancelled(self) -> bool:
-        return False
-
-    def running(self) -> bool:
-        return False
+    cancelled = running = Finished.is_active
 
     def done(self) -> bool:
         return True

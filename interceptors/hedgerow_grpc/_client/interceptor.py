@@ -1,8 +1,10 @@
 """Hedgerow as a stock interceptor of blocking channels."""
 
+import collections
+import functools
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import grpc
 
@@ -22,15 +24,7 @@ _CANNOT_HEDGE = (
     "ClientInterceptor cannot hedge, because grpcio gives it no way to cancel the loser; "
     "use hedgerow_grpc.intercept_channel"
 )
-
-
-class _Fields(NamedTuple):
-    method: str
-    timeout: float | None
-    metadata: tuple[tuple[str, str | bytes], ...] | None
-    credentials: grpc.CallCredentials | None
-    wait_for_ready: bool | None
-    compression: grpc.Compression | None
+_Fields = collections.namedtuple("_Fields", "method timeout metadata credentials wait_for_ready compression")
 
 
 class _Details(_Fields, grpc.ClientCallDetails):
@@ -89,29 +83,14 @@ class ClientInterceptor(
         register_behind(continuation, details.method)
         operation = self._client.operation(details.method, shape)
         start = send if operation.response_streaming else types.SimpleNamespace(future=send)
-        options: Any = tuple(getattr(details, name, None) for name in _Fields._fields[3:])
+        arguments: Any = (getattr(details, name, None) for name in _Fields._fields[1:])
         sender = UnarySender if shape == "unary_unary" else BlockingStreamSender
         endpoint = Endpoint(self._client, operation, lambda attempt: start, set())
         # A request that is only rewindable is retried, and never hedged.
-        call = sender.call(endpoint, request, details.timeout, details.metadata, options, "rewindable")
+        call = sender(endpoint, snapshot(request), *arguments).call("rewindable")
         return (ResponseStream if operation.response_streaming else Rpc)(call)
 
-    def intercept_unary_unary(
-        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
-    ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, snapshot(request), "unary_unary")
-
-    def intercept_unary_stream(
-        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
-    ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request, "unary_stream")
-
-    def intercept_stream_unary(
-        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
-    ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request, "stream_unary")
-
-    def intercept_stream_stream(
-        self, continuation: Continuation, client_call_details: grpc.ClientCallDetails, request: object
-    ) -> BlockingRpc:
-        return self._start(continuation, client_call_details, request, "stream_stream")
+    intercept_unary_unary: Any = functools.partialmethod(_start, shape="unary_unary")
+    intercept_unary_stream: Any = functools.partialmethod(_start, shape="unary_stream")
+    intercept_stream_unary: Any = functools.partialmethod(_start, shape="stream_unary")
+    intercept_stream_stream: Any = functools.partialmethod(_start, shape="stream_stream")

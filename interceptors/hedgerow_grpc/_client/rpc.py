@@ -64,8 +64,7 @@ class Rpc(grpc.Call, grpc.Future):  # type: ignore[type-arg]
     def cancelled(self) -> bool:
         return self._progress.cancelled
 
-    def running(self) -> bool:
-        return not self.done()
+    running = is_active
 
     def done(self) -> bool:
         return self._progress.ended.is_set()

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import grpc
 
-from hedgerow.adapter._toolkit import IdempotencyOptions, Identity, KeyedService, Problem, check_keywords
+from hedgerow.adapter._toolkit import IdempotencyOptions, Identity, KeyedService, check_keywords, finish
 from hedgerow_grpc._server.keyed import Context, Handler, KeyedCall, Recorder, Reply, keys_of
 from hedgerow_grpc._server.methods import Behavior
 
@@ -15,20 +15,17 @@ from hedgerow_grpc._server.methods import Behavior
 def reply_blocking(
     call: KeyedCall, request: object, context: Context, loop: asyncio.AbstractEventLoop | None = None
 ) -> Reply:
-    keyed = call.open()
-    if isinstance(keyed, Problem):
-        return call.reply_for(keyed)
-    if verdict := keyed.identify(context, loop) or keyed.admit(call.bodies):
-        return call.reply_for(verdict)
+    if isinstance(keyed := finish(call.admit(context, blocks=True, loop=loop)), Reply):
+        return keyed
     recorder, response = Recorder(context, keyed), None
     try:
         with recorder.running():
             response = call.behavior(request, recorder)
         reply = recorder.reply(response)
-        keyed.finish(call.record(reply))
+        finish(keyed.finish(call.record(reply)))
         return reply
     finally:
-        keyed.finish()
+        finish(keyed.finish())
         recorder.close()
 
 

@@ -77,7 +77,7 @@ class KeyedCall:
     def __init__(
         self, service: KeyedService[Context], keys: list[str], method: str, handler: Handler
     ) -> None:
-        self.bodies: list[bytes] = []
+        self._bodies: list[bytes] = []
         self.behavior = behavior_of(handler)
         self._service = service
         self._keys = keys
@@ -93,9 +93,9 @@ class KeyedCall:
         deserialize = self._handler.request_deserializer
         request = deserialize(data) if deserialize else data
         # Encodings differ in the order of a map's entries. Our own may differ across a change of schema.
-        self.bodies = [data]
+        self._bodies = [data]
         if isinstance(request, Message):
-            self.bodies.append(request.SerializePartialToString(deterministic=True))
+            self._bodies.append(request.SerializePartialToString(deterministic=True))
         return request
 
     def _serialize(self, response: object) -> bytes:
@@ -104,14 +104,18 @@ class KeyedCall:
         serialize = self._handler.response_serializer
         return serialize(response) if serialize else cast(bytes, response)
 
-    def open(self) -> Keyed | Problem:
+    async def admit(self, context: Context, *, blocks: bool, loop: Any = None) -> Keyed | Reply:
+        """The request, with its key claimed, or else the reply to give."""
         if _is_stream(self._handler):
-            return _STREAM
-        if not self.bodies:
+            return _reply_for(_STREAM)
+        if not self._bodies:
             raise ConfigError("an interceptor before IdempotencyInterceptor dropped its request_deserializer")
-        if len(self.bodies[0]) > self._service.max_body:
-            return self._service.body_too_large
-        return KeyedRequest(self._service, self._keys, "POST", self._method)
+        if len(self._bodies[0]) > self._service.max_body:
+            return _reply_for(self._service.body_too_large)
+        keyed = KeyedRequest(self._service, self._keys, "POST", self._method)
+        keyed.blocks = blocks
+        verdict = await keyed.identify(context, loop) or await keyed.admit(self._bodies)
+        return keyed if verdict is None else _reply_for(verdict)
 
     def record(self, reply: Reply) -> Answer:
         body, message_type, response = b"", "", reply.response
@@ -123,19 +127,14 @@ class KeyedCall:
         initial, trailers = _stored(reply.initial), _stored(reply.trailers)
         return Answer(reply.code.name, body, initial, trailers, reply.details, message_type)
 
-    @staticmethod
-    def reply_for(verdict: Answer | Problem) -> Reply:
-        if isinstance(verdict, Problem):
-            return Reply(grpc.StatusCode[verdict.grpc_code], verdict.detail, tuple(verdict.headers))
-        # Interceptors further out expect a message, as they got the first time.
-        kind = _message_class(verdict.message_type)
-        return Reply(
-            grpc.StatusCode[str(verdict.status)],
-            verdict.details,
-            _restored(verdict.trailers),
-            _restored(verdict.headers),
-            kind.FromString(verdict.body) if kind else _Serialized(verdict.body),
-        )
+
+def _reply_for(verdict: Answer | Problem) -> Reply:
+    if isinstance(verdict, Problem):
+        return Reply(grpc.StatusCode[verdict.grpc_code], verdict.detail, tuple(verdict.headers))
+    # Interceptors further out expect a message, as they got the first time.
+    kind, code = _message_class(verdict.message_type), grpc.StatusCode[str(verdict.status)]
+    response = kind.FromString(verdict.body) if kind else _Serialized(verdict.body)
+    return Reply(code, verdict.details, _restored(verdict.trailers), _restored(verdict.headers), response)
 
 
 class Recorder:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from types import TracebackType
 from typing import Any
 
 import grpc
@@ -121,9 +120,7 @@ class Served:
         refusal = self.hedgerow.__enter__().refusal
         self.answer = self.answer or refusal
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         try:
             return isinstance(error, Exception) and self._absorbs(error)
         finally:

@@ -17,8 +17,7 @@ from aiohttp.base_protocol import BaseProtocol
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from hedgerow.adapter._toolkit import repairs
-from hedgerow_http._client.patching import mixed, wrap
+from hedgerow.adapter._toolkit import mixed, repairs, wrap
 
 _POLL_SECONDS = 0.01
 

@@ -16,13 +16,12 @@ from yarl import URL
 
 from hedgerow import CircuitOpen, DeadlineExceeded
 from hedgerow.adapter import AsyncSender, Attempt, Call, GiveUp, OwnError, Reply, blend, now
-from hedgerow.adapter._toolkit import mark
+from hedgerow.adapter._toolkit import mark, wrap
 from hedgerow_http._aiohttp import internals
 from hedgerow_http._client import vendors
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, respond_async
 from hedgerow_http._client.origins import Endpoint, Origin
-from hedgerow_http._client.patching import wrap
 from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
 from hedgerow_http._client.sender import READ_AHEAD_SECONDS, BodyKind, ErrorKind, HttpSender
 from hedgerow_http._client.uploads import content_of

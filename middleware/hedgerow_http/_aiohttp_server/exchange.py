@@ -35,9 +35,9 @@ class _Exchange:
     def __init__(self, server: HttpServer, incoming: web.Request, outermost: bool) -> None:
         self._incoming = incoming
         self._outermost = outermost
-        method, path, query = incoming.method, incoming.path, incoming.rel_url.raw_query_string
+        url = incoming.scheme, incoming.path, incoming.rel_url.raw_path, incoming.rel_url.raw_query_string
         headers, has_body = read_headers(incoming.raw_headers), not incoming.content.is_eof()
-        self.request = server.request(method, incoming.scheme, path, query, headers, "", has_body)
+        self.request = server.request(incoming.method, *url, headers, "", has_body)
         if self.request.awaits_body:
             incoming.content.on_eof(self.request.body_ended)
 

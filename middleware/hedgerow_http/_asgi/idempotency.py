@@ -74,7 +74,7 @@ class IdempotencyMiddleware:
         body = await self._read_body(scope, receive)
         if not isinstance(body, bytes):
             return await _refuse(send, body) if body else None
-        verdict = await keyed.admit_async([body], scope.get("query_string", b""))
+        verdict = await keyed.admit([body], scope.get("query_string", b""))
         if verdict is None:
             await _Recorder(keyed, body, receive, send).run(self.app, scope)
         elif isinstance(verdict, Problem):
@@ -104,7 +104,7 @@ def _content_length(headers: Iterable[tuple[bytes, bytes]]) -> float | None:
 
 async def _identify(keyed: KeyedRequest[Scope], scope: Scope) -> Problem | None:
     try:
-        return await keyed.identify_async(scope)
+        return await keyed.identify(scope)
     except Exception as error:
         # The framework's own handler for this error is further in, and would never see it.
         starlette = sys.modules.get("starlette.exceptions")
@@ -208,7 +208,7 @@ class _Recorder:
     async def _finish(self, answer: Answer | None) -> None:
         if self._recording:
             self._recording = False
-            await self._keyed.finish_async(answer)
+            await self._keyed.finish(answer)
             if self._start:
                 await self._flush()
             self._stop_recording()

@@ -62,10 +62,9 @@ class Responder:
     def __init__(self, server: HttpServer, scope: Scope, receive: Receive, send: Send) -> None:
         headers = read_headers(scope["headers"])
         scheme, query = scope.get("scheme", "http"), scope.get("query_string", b"").decode("latin-1")
+        method, path, raw = scope["method"], scope["path"], (scope.get("raw_path") or b"").decode("latin-1")
         prefix, has_body = scope.get("root_path", ""), _has_body(scope, headers)
-        self.request = server.request(
-            scope["method"], scheme, scope["path"], query, headers, prefix, has_body
-        )
+        self.request = server.request(method, scheme, path, raw, query, headers, prefix, has_body)
         self._deadline = self.request.deadline
         self._scope = scope
         self._outer_app = scope.get("app")

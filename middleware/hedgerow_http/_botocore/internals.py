@@ -12,8 +12,7 @@ from botocore.exceptions import HTTPClientError
 from opentelemetry import context
 
 from hedgerow import DeadlineExceeded, ThreadPoolExecutor
-from hedgerow.adapter._toolkit import from_finalizer, repairs
-from hedgerow_http._client.patching import wrap
+from hedgerow.adapter._toolkit import from_finalizer, repairs, wrap
 from hedgerow_http._client.progress import current_progress
 from hedgerow_http._client.sockets import SocketDeadline
 from hedgerow_http._urllib3.internals import Urllib3Progress, watch_pool

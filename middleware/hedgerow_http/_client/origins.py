@@ -86,9 +86,7 @@ class ResolvedReplicas(Replicas):
                 return ()
             return resolver()
 
-        is_async = bool(
-            inspect.iscoroutinefunction(resolver)
-        )  # passed on unwrapped, for `Replicas` to reject
+        is_async = bool(inspect.iscoroutinefunction(resolver))  # passed on as it is, for `Replicas` to reject
         super().__init__(resolver if is_async else look_up)
 
     def normalize(self, address: object) -> str:

@@ -9,7 +9,7 @@ import socket
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any
 
 from hedgerow.adapter._toolkit import Timer, call_later, in_thread
 from hedgerow_http._client.progress import shrunk
@@ -60,13 +60,6 @@ class SocketDeadline:
             self._timer.cancel()
 
 
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
-_Connection = TypeVar("_Connection", bound=_Closable)
-
-
 @functools.lru_cache(1024)
 def _is_address(host: str) -> bool:
     try:
@@ -75,13 +68,11 @@ def _is_address(host: str) -> bool:
         return False
 
 
-def connect_within(
-    time_left: Callable[[], float], host: str, connect: Callable[[], _Connection]
-) -> _Connection | None:
-    """None if time runs out. Nothing interrupts a name's lookup, so that happens on another thread."""
+def connect_within(time_left: Callable[[], float], host: str, connect: Callable[[], Any]) -> Any:
+    """The connection, or None if time runs out. Nothing interrupts a name's lookup, so that gets a thread."""
     if time_left() == math.inf or _is_address(host) or not _connecting_threads.acquire(blocking=False):
         return connect()
-    made: concurrent.futures.Future[_Connection] = concurrent.futures.Future()
+    made: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def work() -> None:
         try:

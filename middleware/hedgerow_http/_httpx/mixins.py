@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hedgerow.adapter import Client
+from hedgerow.adapter._toolkit import Mixin
 from hedgerow_http._client.exchange import Exchange
-from hedgerow_http._client.patching import Mixin
 
 _CLOSED = functools.partial(RuntimeError, "Cannot send a request, as the client has been closed.")
 

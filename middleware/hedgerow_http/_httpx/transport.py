@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hedgerow import CircuitOpen, DeadlineExceeded, Policy
 from hedgerow.adapter import AsyncSender, Attempt, BlockingSender, Call, OwnError, Reply, blend
-from hedgerow.adapter._toolkit import repairs
+from hedgerow.adapter._toolkit import mix_in, mixed, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, respond, respond_async
 from hedgerow_http._client.origins import Endpoint, Origin
-from hedgerow_http._client.patching import mix_in, mixed
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender
 from hedgerow_http._client.sockets import SocketDeadline

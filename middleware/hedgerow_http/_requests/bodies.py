@@ -9,8 +9,7 @@ import urllib3
 
 from hedgerow import DeadlineExceeded
 from hedgerow.adapter import now
-from hedgerow.adapter._toolkit import from_finalizer
-from hedgerow_http._client.patching import mixed
+from hedgerow.adapter._toolkit import from_finalizer, mixed
 from hedgerow_http._client.sender import READ_AHEAD_BYTES, READ_AHEAD_SECONDS, HttpSender, StreamedBody
 from hedgerow_http._urllib3.internals import Urllib3Progress
 

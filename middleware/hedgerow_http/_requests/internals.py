@@ -7,8 +7,7 @@ from typing import Any
 import requests
 import urllib3
 
-from hedgerow.adapter._toolkit import repairs
-from hedgerow_http._client.patching import wrap
+from hedgerow.adapter._toolkit import repairs, wrap
 from hedgerow_http._client.progress import current_progress
 from hedgerow_http._urllib3.internals import Urllib3Progress, watch_pool
 

@@ -14,11 +14,10 @@ from requests.adapters import BaseAdapter
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow.adapter import Attempt, BlockingSender, Call, OwnError, Reply, blend
-from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, mark, marked, repairs
+from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, Mixin, mark, marked, mixed, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange, respond
 from hedgerow_http._client.origins import Endpoint, Origin
-from hedgerow_http._client.patching import Mixin, mixed
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._client.sender import BodyKind, ErrorKind, HttpSender, is_signed
 from hedgerow_http._client.sockets import SocketDeadline

@@ -6,14 +6,13 @@ https://github.com/psf/requests/issues/3099
 """
 
 import contextlib
-import socket
 import time
 from collections.abc import Callable
 from typing import Any
 
 import urllib3
 
-from hedgerow_http._client.patching import wrap
+from hedgerow.adapter._toolkit import wrap
 from hedgerow_http._client.progress import GIVE_WAY_SECONDS, AttemptProgress, current_progress, shrunk
 from hedgerow_http._client.sockets import SocketDeadline, connect_within
 
@@ -96,7 +95,7 @@ def _connect(connection: object, connect: Callable[[], None]) -> None:
         progress.ready()
 
 
-def _open_socket(connection: Any, connect: Callable[[], socket.socket]) -> socket.socket:
+def _open_socket(connection: Any, connect: Callable[[], object]) -> object:
     if (progress := _progress()) is None:
         return connect()
     own = connection.timeout

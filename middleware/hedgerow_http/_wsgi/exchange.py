@@ -75,7 +75,8 @@ class Exchange:
         )
         length = str(environ.get("CONTENT_LENGTH", ""))
         unread = math.inf if "transfer-encoding" in headers else float(length) if length.isdecimal() else 0
-        self.request = request = server.request(method, scheme, path, query, headers, prefix, unread > 0)
+        raw = environ.get("RAW_URI") or environ.get("REQUEST_URI", "")  # gunicorn's, and uWSGI's
+        self.request = request = server.request(method, scheme, path, raw, query, headers, prefix, unread > 0)
         request.keep_open = True
         if request.awaits_body:
             environ["wsgi.input"] = _Body(environ["wsgi.input"], unread, request.body_ended)

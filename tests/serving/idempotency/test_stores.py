@@ -88,15 +88,16 @@ def test_the_files_are_private(store, existed):
 
 FORKING = """
 import os, sys
-from hedgerow.adapter._toolkit import KeyedRequest, KeyedService
+from hedgerow.adapter._toolkit import KeyedRequest, KeyedService, finish
 
 limits = dict(ttl=100, lease=10, max_body=0, max_answer=0)
 service = KeyedService("http", store=sys.argv[1], caller=str, service="shop", accept_loss=False, **limits)
 
 def won(key):
     request = KeyedRequest(service, [key], "POST", "/")
-    if (verdict := request.identify("ann") or request.admit([b""])) is None:
-        request.finish()
+    request.blocks = True
+    if (verdict := finish(request.identify("ann")) or finish(request.admit([b""]))) is None:
+        finish(request.finish())
         os.write(1, f"{key} ".encode())
     assert verdict is None or verdict.http_status in (409, 500), verdict
 

@@ -7,7 +7,7 @@ import inspect
 import time
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Any, Generic
 
 from hedgerow._base import clock, wire
 from hedgerow._base.outcome import RATE_LIMITED, RETRIED_BY_DEFAULT, SERVER_FAULTS, STILL_RUNNING, Status
@@ -21,8 +21,6 @@ from hedgerow._serving.idempotency.identity import Identity, fingerprint, parse_
 from hedgerow._serving.idempotency.service import KeyedService, Source
 from hedgerow._serving.release import releasing
 from hedgerow._serving.request import current_request
-
-Value = TypeVar("Value")
 
 # How long an answer is held back for the store. It is then delivered, and stored when that becomes possible.
 _WRITE_TIMEOUT = 1.0
@@ -45,6 +43,8 @@ class KeyedRequest(Generic[Source]):
     every path must reach `finish` or `end`.
     """
 
+    blocks = False  # its handler runs on a thread, so its steps block and never suspend
+
     def __init__(self, service: KeyedService[Source], keys: Sequence[str], method: str, path: str) -> None:
         """`keys` are from `idempotency_keys`. gRPC's `method` is POST. `path` is decoded, with no query."""
         self.service = service
@@ -58,47 +58,28 @@ class KeyedRequest(Generic[Source]):
         self._earlier_writes = 0
         self._deadline = time.monotonic() + current_scope.get().visible_limit().hard - clock.now()
 
-    def identify(self, source: Source, loop: asyncio.AbstractEventLoop | None = None) -> Problem | None:
-        """Check the key, and give `source` to `caller`. An async one runs on `loop`, in another thread."""
+    async def identify(self, source: Source, loop: asyncio.AbstractEventLoop | None = None) -> Problem | None:
+        """Check the key, and give `source` to `caller`. From another thread, an async one runs on `loop`."""
         if not self._key:
             return answers.BAD_KEY
         caller = self.service.caller(source)
-        if loop is not None and inspect.isawaitable(caller):
+        if inspect.isawaitable(caller) and not self.blocks:
+            caller = await caller
+        elif inspect.isawaitable(caller) and loop is not None:
             caller = asyncio.run_coroutine_threadsafe(_awaited(caller), loop).result()
-        return self._identified(caller)
-
-    async def identify_async(self, source: Source) -> Problem | None:
-        """As `identify`, on the event loop."""
-        if not self._key:
-            return answers.BAD_KEY
-        caller = self.service.caller(source)
-        return self._identified(await caller if inspect.isawaitable(caller) else caller)
-
-    def _identified(self, caller: object) -> Problem | None:
         # Frameworks give every anonymous user the empty identity. Zero may be an account's ID.
         if caller is None or (isinstance(caller, str | bytes) and not caller):
             return answers.NO_CALLER
         self._name = record_name(caller, self._key)
         return None
 
-    def admit(self, bodies: Sequence[bytes], query: bytes = b"") -> Verdict:
+    async def admit(self, bodies: Sequence[bytes], query: bytes = b"") -> Verdict:
         """Claim the key, or give the answer to send. A repeat must match any one of the forms in `bodies`."""
         for _ in range(1 + _MOST_REDIRECTS):
             if not self._ask(bodies, query):
                 return answers.TOO_LATE
-            with contextlib.suppress(TimeoutError):
-                self._claim.decided.result(self._claim.timeout)
-            if (verdict := self._verdict()) is not answers.REDIRECTED:
-                break
-        return self._with_headers(verdict)
-
-    async def admit_async(self, bodies: Sequence[bytes], query: bytes = b"") -> Verdict:
-        """As `admit`, on the event loop."""
-        for _ in range(1 + _MOST_REDIRECTS):
-            if not self._ask(bodies, query):
-                return answers.TOO_LATE
             try:
-                await _wait(self._claim.decided, self._claim.timeout)
+                await self._wait(self._claim.decided, self._claim.timeout)
             except BaseException:
                 self.service.worker.end(self._claim, None)
                 raise
@@ -133,12 +114,9 @@ class KeyedRequest(Generic[Source]):
             self._request.answers.refused = verdict is answers.NO_STORE
         return verdict
 
-    def _advice(self, wait: float | None, stop: bool) -> list[tuple[str, str]]:
-        return (wire.grpc_advice if self.service.protocol == "grpc" else wire.http_advice)(wait, stop)
-
     def _with_headers(self, verdict: Verdict) -> Verdict:
         if isinstance(verdict, Problem):
-            headers = self._advice(verdict.wait, verdict.stop)
+            headers = wire.advice(self.service.protocol, verdict.wait, verdict.stop)
             if verdict.unprocessed:
                 headers.append((wire.UNPROCESSED, "true"))
                 if self._request is None:  # else the server's layer adds it
@@ -172,7 +150,7 @@ class KeyedRequest(Generic[Source]):
     def answer_headers(self, status: Status, headers: Pairs) -> Pairs:
         """What to send and to store in place of the handler's headers, or on gRPC its trailers."""
         # A retry would only fetch the same stored failure.
-        stop = self._advice(None, status in _INVITES_A_RETRY and not self._released)
+        stop = wire.advice(self.service.protocol, None, status in _INVITES_A_RETRY and not self._released)
         unwanted = _NOT_RELAYED.union(name for name, _ in stop)
         return [*((name, value) for name, value in headers if name.lower() not in unwanted), *stop]
 
@@ -192,23 +170,19 @@ class KeyedRequest(Generic[Source]):
             return None
         return answers.encode(answer)
 
-    def finish(self, answer: Answer | None = None) -> None:
+    async def finish(self, answer: Answer | None = None) -> None:
         """As `end`, and wait up to 1 s for the store, so that a caller who has the answer finds it there."""
         if self.end(answer):
-            with contextlib.suppress(TimeoutError):
-                self._claim.first_write.result(_WRITE_TIMEOUT)
+            await self._wait(self._claim.first_write, _WRITE_TIMEOUT)
 
-    async def finish_async(self, answer: Answer | None = None) -> None:
-        """As `finish`, on the event loop."""
-        if self.end(answer):
-            await _wait(self._claim.first_write, _WRITE_TIMEOUT)
+    async def _wait(self, future: "Future[Any]", seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            if self.blocks:
+                future.result(seconds)
+            else:
+                async with asyncio.timeout(seconds):
+                    await asyncio.wrap_future(future)
 
 
 async def _awaited(identity: Awaitable[Identity | None]) -> Identity | None:
     return await identity
-
-
-async def _wait(future: "Future[Value]", seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await asyncio.wrap_future(future)

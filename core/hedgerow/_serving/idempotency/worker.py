@@ -10,7 +10,6 @@ import contextlib
 import math
 import threading
 import time
-import weakref
 
 from hedgerow._base.shared import on_fork
 from hedgerow._serving.idempotency import answers
@@ -42,7 +41,7 @@ class StoreWorker:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.reset()
-        _workers.add(self)
+        on_fork(self.reset)
 
     def reset(self) -> None:
         self._changed = threading.Condition(threading.Lock())
@@ -188,14 +187,3 @@ class StoreWorker:
 
 def _keeps_process_alive(thread: threading.Thread) -> bool:
     return thread.is_alive() and not thread.daemon and thread.name != _THREAD_NAME
-
-
-_workers: weakref.WeakSet[StoreWorker] = weakref.WeakSet()
-
-
-def _forget_parents_claims() -> None:
-    for worker in _workers:
-        worker.reset()
-
-
-on_fork(_forget_parents_claims)

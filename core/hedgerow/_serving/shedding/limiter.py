@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import random
 import threading
 
 from hedgerow._base import clock
@@ -143,6 +142,3 @@ class Limiter:
             work = path.limit.recent.latency if path.limit else 0
         wait = self.waiting.expected_wait(now, allowed)
         return self.waiting.admits(now, wait, work, allowed, repeat=repeat)
-
-    def wait_hint(self) -> float:
-        return random.uniform(0.1, 0.3)

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -11,11 +12,9 @@ from hedgerow import ConfigError
 from hedgerow.adapter import Client, Policies, Resolver
 from hedgerow.adapter._toolkit import ClientOptions, check_keywords
 from hedgerow_grpc._client.base_channel import BaseChannel
-from hedgerow_grpc._client.call import Options
 from hedgerow_grpc._client.methods import REPLAY_LIMIT, Endpoint
 from hedgerow_grpc._client.replicas import ChannelPool, Channels
 from hedgerow_grpc._internals import CLOSED_ASYNC, InterceptorLists, State
-from hedgerow_grpc._status import Pairs
 from hedgerow_grpc.aio._client import rpc
 from hedgerow_grpc.aio._client.progress import StreamCallState, UnaryCallState
 from hedgerow_grpc.aio._client.senders import AsyncRpc, AsyncStreamSender, UnarySender
@@ -26,15 +25,12 @@ _STREAMS = {(False, True): rpc.UnaryStream, (True, False): rpc.StreamUnary, (Tru
 _LOOK_AGAIN = 0.02
 
 
-def start(
-    endpoint: Endpoint, request: object, timeout: float | None, metadata: Pairs | None, options: Options
-) -> AsyncRpc:
+def start(endpoint: Endpoint, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncRpc:
+    """The arguments are those of `GrpcSender`."""
     uploads, downloads = endpoint.operation.request_streaming, endpoint.operation.response_streaming
     if not (uploads or downloads):
-        call = UnarySender.call(endpoint, request, timeout, metadata, options)
-        return rpc.UnaryUnary(UnaryCallState(call))
-    stream = AsyncStreamSender.call(endpoint, request, timeout, metadata, options)
-    return _STREAMS[uploads, downloads](StreamCallState(stream))
+        return rpc.UnaryUnary(UnaryCallState(UnarySender(endpoint, *args, **kwargs).call()))
+    return _STREAMS[uploads, downloads](StreamCallState(AsyncStreamSender(endpoint, *args, **kwargs).call()))
 
 
 class _Pool(ChannelPool[grpc.aio.Channel]):
@@ -68,23 +64,14 @@ class _MultiCallable:
         self._endpoint = endpoint
         self._pool = pool
 
-    def __call__(
-        self,
-        request: object,
-        timeout: float | None = None,
-        metadata: Pairs | None = None,
-        credentials: grpc.CallCredentials | None = None,
-        wait_for_ready: bool | None = None,
-        compression: grpc.Compression | None = None,
-    ) -> AsyncRpc:
+    def __call__(self, *args: Any, **kwargs: Any) -> AsyncRpc:
         if self._pool.closing:
             raise grpc.aio.UsageError(CLOSED_ASYNC)
-        options = credentials, wait_for_ready, compression
-        return start(self._endpoint, request, timeout, metadata, options)
+        return start(self._endpoint, args, kwargs)
 
 
 class _ManyRequests(_MultiCallable):
-    def __call__(self, request_iterator: object = None, *args: Any, **kwargs: Any) -> AsyncRpc:  # type: ignore[override]
+    def __call__(self, request_iterator: object = None, *args: Any, **kwargs: Any) -> AsyncRpc:
         return super().__call__(request_iterator, *args, **kwargs)
 
 
@@ -108,12 +95,10 @@ class _Channel(BaseChannel[grpc.aio.Channel], InterceptorLists, grpc.aio.Channel
     """Its connectivity is that of its best replica."""
 
     _pool: _Pool
-    _multi_callables: ClassVar = {
-        "unary_unary": _UnaryUnary,
-        "unary_stream": _UnaryStream,
-        "stream_unary": _StreamUnary,
-        "stream_stream": _StreamStream,
-    }
+    unary_unary: Any = functools.partialmethod(BaseChannel.multi_callable, _UnaryUnary, "unary_unary")
+    unary_stream: Any = functools.partialmethod(BaseChannel.multi_callable, _UnaryStream, "unary_stream")
+    stream_unary: Any = functools.partialmethod(BaseChannel.multi_callable, _StreamUnary, "stream_unary")
+    stream_stream: Any = functools.partialmethod(BaseChannel.multi_callable, _StreamStream, "stream_stream")
 
     def _prepare(self, channel: grpc.aio.Channel) -> None:
         self._share_interceptors(channel)

@@ -1,5 +1,6 @@
 """Hedgerow as the stock interceptors of an asyncio channel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -24,7 +25,7 @@ class _Interceptor(Ours):
         self._hedgerow_describe = client.describe
         self._live: set[object] = set()  # the event loop holds the tasks of calls only weakly
 
-    def _start(
+    async def start(
         self, continuation: Continuation, details: ClientCallDetails, request: object, shape: str
     ) -> AsyncRpc:
         """Returns at once: a caller's `write` waits for the interceptor."""
@@ -34,39 +35,27 @@ class _Interceptor(Ours):
 
         operation = self._client.operation(details.method, shape)
         endpoint = Endpoint(self._client, operation, lambda attempt: send, self._live)
-        options = details.credentials, details.wait_for_ready, None
-        call = start(endpoint, request, details.timeout, details.metadata, options)
+        arguments = request, details.timeout, details.metadata, details.credentials, details.wait_for_ready
+        call = start(endpoint, arguments, {})
         if operation.request_streaming:
             call.queue = WriteQueue.behind(request, snapshot)
         return call
 
 
 class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):
-    async def intercept_unary_unary(
-        self, continuation: Continuation, client_call_details: ClientCallDetails, request: object
-    ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request, "unary_unary")
+    intercept_unary_unary: Any = functools.partialmethod(_Interceptor.start, shape="unary_unary")
 
 
 class _UnaryStream(_Interceptor, grpc.aio.UnaryStreamClientInterceptor):
-    async def intercept_unary_stream(
-        self, continuation: Continuation, client_call_details: ClientCallDetails, request: object
-    ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request, "unary_stream")
+    intercept_unary_stream: Any = functools.partialmethod(_Interceptor.start, shape="unary_stream")
 
 
 class _StreamUnary(_Interceptor, grpc.aio.StreamUnaryClientInterceptor):
-    async def intercept_stream_unary(
-        self, continuation: Continuation, client_call_details: ClientCallDetails, request_iterator: object
-    ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request_iterator, "stream_unary")
+    intercept_stream_unary: Any = functools.partialmethod(_Interceptor.start, shape="stream_unary")
 
 
 class _StreamStream(_Interceptor, grpc.aio.StreamStreamClientInterceptor):
-    async def intercept_stream_stream(
-        self, continuation: Continuation, client_call_details: ClientCallDetails, request_iterator: object
-    ) -> AsyncRpc:
-        return self._start(continuation, client_call_details, request_iterator, "stream_stream")
+    intercept_stream_stream: Any = functools.partialmethod(_Interceptor.start, shape="stream_stream")
 
 
 def client_interceptors(

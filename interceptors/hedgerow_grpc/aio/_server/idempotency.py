@@ -7,7 +7,7 @@ from typing import NoReturn, Unpack
 
 import grpc
 
-from hedgerow.adapter._toolkit import IdempotencyOptions, Identity, KeyedService, Problem, check_keywords
+from hedgerow.adapter._toolkit import IdempotencyOptions, Identity, KeyedService, check_keywords
 from hedgerow_grpc._server.idempotency import keyed_blocking, reply_blocking
 from hedgerow_grpc._server.keyed import Context, Handler, Keyed, KeyedCall, Recorder, Reply, keys_of
 from hedgerow_grpc._server.methods import Behavior
@@ -42,10 +42,10 @@ async def _run(call: KeyedCall, keyed: Keyed, request: object, context: Context)
         with recorder.running():
             response = await call.behavior(request, recorder)
         reply = recorder.reply(response)
-        await keyed.finish_async(call.record(reply))
+        await keyed.finish(call.record(reply))
         return reply
     except Exception:
-        await keyed.finish_async()
+        await keyed.finish()
         raise
     finally:
         recorder.close()
@@ -67,19 +67,13 @@ async def _uncancelled(work: Coroutine[object, None, Reply], keyed: Keyed) -> Re
     return reply
 
 
-async def _reply(call: KeyedCall, request: object, context: Context) -> Reply:
-    keyed = call.open()
-    if isinstance(keyed, Problem):
-        return call.reply_for(keyed)
-    if verdict := await keyed.identify_async(context) or await keyed.admit_async(call.bodies):
-        return call.reply_for(verdict)
-    return await _uncancelled(_run(call, keyed, request, context), keyed)
-
-
 def _keyed_coroutine(call: KeyedCall) -> Behavior:
     async def handle(request: object, context: Context) -> object:
         with delaying_stop(asyncio.get_running_loop()):
-            reply = await _reply(call, request, context)
+            if isinstance(keyed := await call.admit(context, blocks=False), Reply):
+                reply = keyed
+            else:
+                reply = await _uncancelled(_run(call, keyed, request, context), keyed)
         if reply.initial:
             await context.send_initial_metadata(reply.initial)
         context.set_trailing_metadata(reply.trailers)

@@ -6,8 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from hedgerow import ConfigError
-from hedgerow.adapter._toolkit import repairs
-from hedgerow_http._client.patching import Mixin, mix_in
+from hedgerow.adapter._toolkit import Mixin, mix_in, repairs
 
 
 class _Choice(Mixin):

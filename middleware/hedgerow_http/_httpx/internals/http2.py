@@ -19,8 +19,7 @@ import types
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
-from hedgerow.adapter._toolkit import LONGEST
-from hedgerow_http._client.patching import wrap
+from hedgerow.adapter._toolkit import LONGEST, wrap
 from hedgerow_http._client.progress import current_progress, shrunk
 from hedgerow_http._httpx.internals.locks import wake_stranded
 
