@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 UV := $(BIN)/uv --quiet
 PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 PROTOC := -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. protos/*.proto
+# The tests start hundreds of processes, and each would compile the source afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test coverage test-all test-lowest test-prerelease lint bench traces protos reference docs
 

@@ -13,6 +13,17 @@ from tests.support import adapters, free_port
 from tests.support.witness import GrpcWitness, HttpWitness
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each worker imports every library, and searching those for garbage would take a third of the time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def early_imports():
     """Libraries load these at their first call, which would count against that test's deadline."""
