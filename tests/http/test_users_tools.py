@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import copy
+import functools
+import gc
 import pickle
 import sys
 import types
+import weakref
 from unittest import mock
 
 import freezegun
@@ -143,6 +146,39 @@ def test_a_subclass_of_an_httpx_client_keeps_its_own_arguments():
 
     client = intercept_client(Tagging(transport=httpx.MockTransport(lambda _: httpx.Response(200))))
     assert client.send(client.build_request("GET", "http://catalog.test"), "tag") == ("tag", 200)
+
+
+@pytest.mark.parametrize("kind", [httpx.Client, requests.Session])
+def test_a_send_that_was_patched_on_the_client_before_is_used_and_can_be_removed(kind, witness):
+    with kind() as client:
+        with mock.patch.object(client, "send", wraps=client.send) as patched:
+            intercept_client(client)
+            witness.script(DOWN)
+            assert client.get(witness.address).status_code == 200
+        witness.script(DOWN)
+        assert client.get(witness.address).status_code == 200
+    assert (patched.call_count, witness.count) == (1, 4)
+
+
+@pytest.mark.parametrize("kind", [httpx.Client, requests.Session])
+def test_a_client_with_a_send_of_its_own_is_freed(kind):
+    client = kind()
+    client.send = functools.partial(client.send)
+    kept, client = weakref.ref(intercept_client(client)), None
+    gc.collect()
+    assert kept() is None
+
+
+@pytest.mark.parametrize("kind", [httpx.Client, requests.Session])
+def test_a_users_base_class_is_not_told_of_a_new_subclass(kind):
+    class Api(kind):
+        def __init_subclass__(cls, service):
+            cls.service = service
+
+    class Billing(Api, service="billing"):
+        pass
+
+    assert intercept_client(Billing()).service == "billing"
 
 
 @pytest.mark.parametrize("kind", [httpx.Client, httpx.AsyncClient])

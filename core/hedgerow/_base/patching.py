@@ -1,4 +1,4 @@
-"""Replacing a method of one object, without changing its class for other objects."""
+"""Replacing methods of one object, without changing its class for other objects."""
 
 import functools
 import inspect
@@ -39,18 +39,21 @@ class Mixin:
         """`type(client)()` makes a plain client."""
         return cls.__bases__[-1](*args, **kwargs)
 
-
-def mix_in(subject: object, ours: type) -> None:
-    """Put `ours` in front of its class, and of any method that has been replaced on the object itself."""
-    kind: Any = type(subject)
-    attributes = vars(subject)
-    replaced = [name for name, member in vars(ours).items() if name in attributes and callable(member)]
-    if replaced:
-        kind = mixed(type("Own", (), {name: staticmethod(attributes.pop(name)) for name in replaced}), kind)
-    subject.__class__ = mixed(ours, kind)
+    def __init_subclass__(cls) -> None:
+        """Hides that of the user's class, which would register ours or reset its settings."""
 
 
-@functools.lru_cache(1024)
+def mix_in(subject: Any, ours: Any, method: str) -> None:
+    """Put a `Mixin` in front of the object's class.
+
+    If `method` was replaced on the object itself, as by a mock, ours is given that as `hedgerow_own`.
+    """
+    subject.__class__ = mixed(ours, subject.__class__)
+    if own := vars(subject).get(method):
+        vars(subject)[method] = functools.partial(getattr(ours, method), subject, hedgerow_own=own)
+
+
+@functools.cache
 def mixed(ours: Any, theirs: Any) -> Any:
     """A subclass of both, under their name."""
     return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})

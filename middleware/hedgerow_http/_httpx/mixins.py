@@ -29,9 +29,9 @@ class _Intercepted(Mixin):
 
 
 class BlockingMixin(_Intercepted):
-    def send(self, request: object, *args: object, **options: object) -> Any:
+    def send(self, request: object, *args: object, hedgerow_own: Any = None, **options: object) -> Any:
         with self._hedgerow_exchange(self, request, options):
-            return super().send(request, *args, **options)  # type: ignore[misc]
+            return (hedgerow_own or super().send)(request, *args, **options)  # type: ignore[misc]
 
     def close(self) -> None:
         self._hedgerow_close()
@@ -43,9 +43,9 @@ class BlockingMixin(_Intercepted):
 
 
 class AsyncMixin(_Intercepted):
-    async def send(self, request: object, *args: object, **options: object) -> Any:
+    async def send(self, request: object, *args: object, hedgerow_own: Any = None, **options: object) -> Any:
         with self._hedgerow_exchange(self, request, options):
-            return await super().send(request, *args, **options)  # type: ignore[misc]
+            return await (hedgerow_own or super().send)(request, *args, **options)  # type: ignore[misc]
 
     async def aclose(self) -> None:
         self._hedgerow_close()

@@ -306,5 +306,5 @@ def intercept(library: ModuleType, client: "Client | AsyncClient", settings: Set
     stand_in = functools.partial(_Transport, _Intercepted(library, ours))
     internals.stand_before_transports(library, client, stand_in)
     vars(client).update(_hedgerow_exchange=exchange, _hedgerow=ours.core)
-    mix_in(client, BlockingMixin if blocking else AsyncMixin)
+    mix_in(client, BlockingMixin if blocking else AsyncMixin, "send")
     return ours

@@ -14,7 +14,7 @@ from requests.adapters import BaseAdapter
 
 from hedgerow import CircuitOpen, ConfigError, DeadlineExceeded
 from hedgerow.adapter import Attempt, BlockingSender, Call, OwnError, Reply, blend
-from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, Mixin, mark, marked, mixed, repairs
+from hedgerow.adapter._toolkit import DEFAULT_TIMEOUT, Mixin, mark, marked, mix_in, repairs
 from hedgerow_http._client.client import HttpClient, Settings
 from hedgerow_http._client.exchange import Exchange, current_exchange, respond
 from hedgerow_http._client.origins import Endpoint, Origin
@@ -262,8 +262,8 @@ class _Session(Mixin, requests.Session):
             _signers[prepared] = request.auth or self.auth
         return prepared
 
-    def send(self, request: PreparedRequest, **kwargs: Any) -> Response:
-        send: Callable[..., Response] = vars(self).get("_hedgerow_own_send") or super().send
+    def send(self, request: PreparedRequest, hedgerow_own: Any = None, **kwargs: Any) -> Response:
+        send: Callable[..., Response] = hedgerow_own or super().send
         outer = current_exchange.get()
         # A redirect comes back through here.
         redirect = outer and outer.client is self._hedgerow and outer.redirected and not outer.ended
@@ -292,8 +292,5 @@ def intercept(session: requests.Session, settings: Settings) -> HttpClient:
     for adapter in session.adapters.values():
         _refuse_own_retries(adapter, ours)
     vars(session)["_hedgerow"] = ours
-    if "send" in vars(session):
-        vars(session)["_hedgerow_own_send"] = vars(session).pop("send")
-    plain: type = type(session)
-    session.__class__ = mixed(_Session, plain)
+    mix_in(session, _Session, "send")
     return ours

@@ -14,8 +14,8 @@ class _Choice(Mixin):
 
     _hedgerow_stand_in: Callable[..., object]
 
-    def _transport_for_url(self, url: object) -> object:
-        return self._hedgerow_stand_in(super()._transport_for_url)  # type: ignore[misc]
+    def _transport_for_url(self, url: object, hedgerow_own: object = None) -> object:
+        return self._hedgerow_stand_in(hedgerow_own or super()._transport_for_url)  # type: ignore[misc]
 
 
 def transports(client: object) -> Iterator[tuple[dict[Any, Any], object]]:
@@ -30,7 +30,7 @@ def stand_before_transports(library: ModuleType, client: object, stand_in: Calla
     """`stand_in` takes a function from a URL to its transport."""
     if repairs.works(f"{library.__name__} mounts"):
         vars(client)["_hedgerow_stand_in"] = stand_in
-        return mix_in(client, _Choice)
+        return mix_in(client, _Choice, "_transport_for_url")
     # Copies of the client share its dict of mounts.
     vars(client).update({name: each.copy() for name, each in vars(client).items() if isinstance(each, dict)})
     if not (places := list(transports(client))):
