@@ -19,7 +19,7 @@ def reply_blocking(
         return keyed
     recorder, response = Recorder(context, keyed), None
     try:
-        with recorder.running():
+        with recorder.answering():
             response = call.behavior(request, recorder)
         reply = recorder.reply(response)
         finish(keyed.finish(call.record(reply)))

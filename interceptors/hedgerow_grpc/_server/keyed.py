@@ -113,8 +113,13 @@ class KeyedCall:
         if len(self._bodies[0]) > self._service.max_body:
             return _reply_for(self._service.body_too_large)
         keyed = KeyedRequest(self._service, self._keys, "POST", self._method)
-        keyed.blocks = blocks
-        verdict = await keyed.identify(context, loop) or await keyed.admit(self._bodies)
+        keyed.blocks, problem = blocks, None
+        # Of grpcio's own contexts, one would block the event loop in `abort`, and one needs that awaited.
+        with (check := Recorder(context, None)).answering():
+            problem = await keyed.identify(check, loop)
+        if check.aborted:
+            return check.reply(None)
+        verdict = problem or await keyed.admit(self._bodies)
         return keyed if verdict is None else _reply_for(verdict)
 
     def record(self, reply: Reply) -> Answer:
@@ -142,14 +147,14 @@ class Recorder:
 
     _no_deadline: float | None = _NO_DEADLINE
 
-    def __init__(self, context: Context, keyed: Keyed) -> None:
+    def __init__(self, context: Context, keyed: Keyed | None) -> None:
         self._context = context
         self._keyed = keyed
         self._code: grpc.StatusCode | int | None = None
         self._details: str | bytes = ""
         self._initial: Pairs = ()
         self._trailers: Pairs = ()
-        self._aborted = False
+        self.aborted = False
         self._callbacks: list[Callable[[], object]] | None = []
 
     def __getattr__(self, name: str) -> Any:
@@ -190,7 +195,7 @@ class Recorder:
         return self._details
 
     def abort(self, code: grpc.StatusCode, details: str = "", trailing_metadata: Pairs = ()) -> NoReturn:
-        self._aborted = True
+        self.aborted = True
         self._code = grpc.StatusCode.UNKNOWN if code is grpc.StatusCode.OK else code
         self._details = details or self._details
         self._trailers = tuple(trailing_metadata or self._trailers)
@@ -200,13 +205,13 @@ class Recorder:
         self.abort(status.code, status.details, status.trailing_metadata)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Around the handler. An abort is an answer; any other error is left to the server."""
+    def answering(self) -> Iterator[None]:
+        """Around the handler or `caller`. An abort is an answer; any other error is left to the server."""
         try:
-            with self._keyed.running():
+            with self._keyed.running() if self._keyed else contextlib.nullcontext():
                 yield
         except Exception:
-            if self._aborted:
+            if self.aborted:
                 return
             self._context.set_trailing_metadata(self.reply(None).trailers)
             if self._code is not None:
@@ -219,13 +224,14 @@ class Recorder:
         code = self._code or grpc.StatusCode.OK
         if isinstance(code, int):  # `grpc.aio` takes a number too
             code = _CODES[code]
-        trailers = _restored(self._keyed.answer_headers(code.name, _stored(self._trailers)))
+        trailers = self._trailers
+        if self._keyed is not None:
+            trailers = _restored(self._keyed.answer_headers(code.name, _stored(trailers)))
         details = self._details.decode() if isinstance(self._details, bytes) else self._details
         return Reply(code, details, trailers, self._initial, response)
 
     def close(self) -> None:
         """For the handler, the RPC ends now."""
-        self._keyed.end()
         callbacks, self._callbacks = self._callbacks, None
         for callback in callbacks or ():
             try:

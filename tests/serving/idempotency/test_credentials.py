@@ -4,6 +4,7 @@ import asyncio
 from typing import Annotated
 
 import fastapi
+import grpc
 import httpx
 import pytest
 import sqlalchemy
@@ -95,6 +96,30 @@ async def test_the_caller_function_may_be_async(start, kind, work):
         "tea #1",
     ]
     assert (await server.ask(user=None)).means("no_caller")
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_async"),
+    [("grpc", False), *((kind, each) for kind in ("grpc-aio", "grpc-aio-def") for each in (False, True))],
+)
+async def test_a_caller_function_that_aborts_refuses_the_request_and_no_other(start, work, is_async):
+    def check(context):
+        if grpc_caller(context) == "eve":
+            return context.abort(grpc.StatusCode.UNAUTHENTICATED, "Expired.")
+
+    def plain(context):
+        check(context)
+        return "ann"
+
+    async def awaiting(context):
+        if aborting := check(context):
+            await aborting
+        return "ann"
+
+    server = await start(caller=awaiting if is_async else plain)
+    got = await server.ask(user="eve")
+    assert (got.answer, got.text, got.stop, work.runs) == ("UNAUTHENTICATED", "Expired.", False, [])
+    assert (await server.ask()).text == "tea #1"
 
 
 async def test_a_replay_fails_the_dependency_that_the_route_would_fail(stack, store):

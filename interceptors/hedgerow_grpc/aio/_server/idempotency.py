@@ -22,7 +22,7 @@ class _AsyncRecorder(Recorder):
         super().send_initial_metadata(initial_metadata)
 
     def abort(self, code: grpc.StatusCode, details: str = "", trailing_metadata: Pairs = ()) -> NoReturn:
-        if self._aborted:  # here the first abort stands
+        if self.aborted:  # here the first abort stands
             raise grpc.aio.UsageError("Abort already called!")
         super().abort(code, details, trailing_metadata)
 
@@ -39,7 +39,7 @@ class _AsyncRecorder(Recorder):
 async def _run(call: KeyedCall, keyed: Keyed, request: object, context: Context) -> Reply:
     recorder, response = _AsyncRecorder(context, keyed), None
     try:
-        with recorder.running():
+        with recorder.answering():
             response = await call.behavior(request, recorder)
         reply = recorder.reply(response)
         await keyed.finish(call.record(reply))
@@ -48,6 +48,7 @@ async def _run(call: KeyedCall, keyed: Keyed, request: object, context: Context)
         await keyed.finish()
         raise
     finally:
+        keyed.end()
         recorder.close()
 
 
