@@ -1,7 +1,9 @@
 """Every use that the clients make of grpcio's private parts. Each belongs to a repair named "grpc ..."."""
 
+import abc
 import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -162,3 +164,8 @@ class HalfClosable:
     @property
     def _done_writing_flag(self) -> bool:
         return self._half_closed()
+
+
+def pass_for_grpcios(two_way_call: type) -> None:
+    """Behind an interceptor that wraps the responses, grpcio reads that flag only of its own class."""
+    getattr(sys.modules.get("grpc.aio._interceptor"), "StreamStreamCall", abc.ABC).register(two_way_call)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from opentelemetry.instrumentation.grpc import aio_client_interceptors
 
 import hedgerow_grpc
 from tests.support import adapters, free_port
@@ -44,3 +45,24 @@ async def test_behind_an_inner_interceptor_a_write_to_an_ended_call_is_an_invali
             for _ in range(100):
                 await call.write(b"part")
         assert (await call.code()).name == ("CANCELLED" if cancels else "UNAVAILABLE")
+
+
+@pytest.mark.parametrize("ours", [list, hedgerow_grpc.aio.client_interceptors], ids=["bare", "intercepted"])
+async def test_a_stream_takes_writes_behind_an_interceptor_that_wraps_its_responses(ours, spans):
+    async def echo(requests, context):
+        async for request in requests:
+            yield request
+
+    methods = {"Echo": grpc.stream_stream_rpc_method_handler(echo)}
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("chat.Room", methods)])
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    interceptors = [*aio_client_interceptors(spans.provider), *ours()]
+    await server.start()
+    try:
+        async with grpc.aio.insecure_channel(address, interceptors=interceptors) as channel:
+            call = channel.stream_stream("/chat.Room/Echo")(timeout=10)
+            await call.write(b"hello")
+            await call.done_writing()
+            assert [await call.read(), await call.read()] == [b"hello", grpc.aio.EOF]
+    finally:
+        await server.stop(None)

@@ -9,7 +9,7 @@ import grpc
 
 from hedgerow_grpc._client.call import time_remaining, winner
 from hedgerow_grpc._client.replay import END, STATUS_LAG
-from hedgerow_grpc._internals import HalfClosable, WriteQueue
+from hedgerow_grpc._internals import HalfClosable, WriteQueue, pass_for_grpcios
 from hedgerow_grpc.aio._client.progress import AsyncCallState, StreamCallState, UnaryCallState
 
 AnyCallState = TypeVar("AnyCallState", bound=AsyncCallState)
@@ -155,3 +155,6 @@ class StreamUnary(Writer, _OneResponse[StreamCallState], grpc.aio.StreamUnaryCal
 
 class StreamStream(Writer, _Reader, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
     pass
+
+
+pass_for_grpcios(StreamStream)
