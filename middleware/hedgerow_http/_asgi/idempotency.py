@@ -12,20 +12,15 @@ from hedgerow.adapter._toolkit import Answer, IdempotencyOptions, Identity, Keye
 from hedgerow_http._asgi import messages
 from hedgerow_http._asgi.lifespan import run_lifespan
 from hedgerow_http._asgi.messages import App, Message, Receive, Scope, Send, decoded, encoded
-from hedgerow_http._asgi.middleware import RESPONDER, HedgerowMiddleware
+from hedgerow_http._asgi.middleware import ADMITTED, WRONG_ORDER, HedgerowMiddleware
 from hedgerow_http._methods import DECLARED_SAFETY
 from hedgerow_http._serving import check_app
 
 # How long a streamed answer goes on without learning that its client has left. An endless one must stop.
 _STREAM_SECONDS = 60.0
 
-_ADMITTED = "hedgerow.admitted"
 # These ways of answering would bypass the recording.
 _UNRECORDED = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
-_WRONG_ORDER = (
-    "HedgerowMiddleware must be outside IdempotencyMiddleware: "
-    "with add_middleware, add IdempotencyMiddleware first"
-)
 
 
 class IdempotencyMiddleware:
@@ -50,7 +45,7 @@ class IdempotencyMiddleware:
         **options: Unpack[IdempotencyOptions],
     ) -> None:
         if isinstance(app, HedgerowMiddleware):
-            raise ConfigError(_WRONG_ORDER)
+            raise ConfigError(WRONG_ORDER)
         self.app = app
         _toolkit.check_keywords("IdempotencyMiddleware", options, IdempotencyOptions)
         self._service = _toolkit.KeyedService("http", store=store, caller=caller, **options)
@@ -61,7 +56,7 @@ class IdempotencyMiddleware:
             return await run_lifespan(
                 self.app, scope, receive, send, before_shutdown=self._service.worker.drain
             )
-        if scope["type"] != "http" or _ADMITTED in scope:  # a mounted application may have the middleware too
+        if scope["type"] != "http" or ADMITTED in scope:  # a mounted application may have the middleware too
             return await self.app(scope, receive, send)
         keys = _toolkit.idempotency_keys(decoded(scope["headers"]))
         if not keys or DECLARED_SAFETY.get(scope["method"]) == "read":
@@ -117,17 +112,6 @@ async def _refuse(send: Send, problem: Problem) -> None:
     await messages.send_problem(send, problem.http_status, problem.detail, problem.headers)
 
 
-class _Misplaced:
-    """Takes the place of an outer `HedgerowMiddleware` in the scope, so that an inner one raises."""
-
-    def __init__(self, keyed: KeyedRequest[Scope]) -> None:
-        self._keyed = keyed
-
-    def shorten(self, seconds: float) -> None:
-        self._keyed.release()
-        raise ConfigError(_WRONG_ORDER)
-
-
 class _Recorder:
     """The one run of a keyed request.
 
@@ -151,7 +135,7 @@ class _Recorder:
 
     async def run(self, app: App, scope: Scope) -> None:
         # The scope is changed in place, because outer layers read what routing writes to it.
-        added = {_ADMITTED: True, RESPONDER: scope.get(RESPONDER) or _Misplaced(self._keyed)}
+        added: Scope = {ADMITTED: True}
         if extensions := scope.get("extensions"):
             added["extensions"] = {name: extensions[name] for name in extensions if name not in _UNRECORDED}
         before = {name: scope[name] for name in added if name in scope}

@@ -4,13 +4,19 @@ import asyncio
 from collections.abc import Collection
 from typing import Unpack
 
+from hedgerow import ConfigError, release_key
 from hedgerow.adapter import ServerOptions
 from hedgerow_http._asgi.messages import App, Receive, Scope, Send
 from hedgerow_http._asgi.responder import Responder
 from hedgerow_http._serving import HEALTH_PATHS, HttpServer, check_app, hear_framework_errors
 from hedgerow_http._stopping import can_cancel
 
-RESPONDER = "hedgerow.responder"
+# What this middleware and IdempotencyMiddleware leave in the scope for the layers further in.
+_RESPONDER, ADMITTED = "hedgerow.responder", "hedgerow.admitted"
+WRONG_ORDER = (
+    "HedgerowMiddleware must be outside IdempotencyMiddleware: "
+    "with add_middleware, add IdempotencyMiddleware first"
+)
 
 
 class HedgerowMiddleware:
@@ -36,9 +42,12 @@ class HedgerowMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
-        elif RESPONDER in scope:  # a mounted application has the middleware too
-            scope[RESPONDER].shorten(self._server.inner_timeout())
+        elif _RESPONDER in scope:  # a mounted application has the middleware too
+            scope[_RESPONDER].shorten(self._server.inner_timeout())
             await self.app(scope, receive, send)
+        elif ADMITTED in scope:
+            release_key()  # its handler will not run
+            raise ConfigError(WRONG_ORDER)
         elif type(asyncio.current_task()) is asyncio.Task:
             await self._serve(scope, receive, send)
         else:
@@ -48,8 +57,8 @@ class HedgerowMiddleware:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         responder = Responder(self._server, scope, receive, send)
         await responder.request.admit_on_loop()
-        scope[RESPONDER] = responder
+        scope[_RESPONDER] = responder
         try:
             await responder.run(self.app)
         finally:
-            scope.pop(RESPONDER, None)
+            scope.pop(_RESPONDER, None)
