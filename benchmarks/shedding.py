@@ -63,11 +63,11 @@ def overloads(serve, kind, seeds, misses):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", type=int, default=500, help="of each kind (default 500)")
+    parser.add_argument("--workloads", type=int, default=1000, help="of each kind (default 1000)")
     parser.add_argument("--first-seed", type=int, default=HELD_OUT)
-    parser.add_argument("--model", action="store_true", help="leave out the middleware")
+    parser.add_argument("--middleware", action="store_true", help="go through the ASGI middleware; slower")
     arguments, misses = parser.parse_args(), []
-    serve = serve_with_workers if arguments.model else serve_through_middleware
+    serve = serve_through_middleware if arguments.middleware else serve_with_workers
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.workloads)
     header = ("Kind", "Workloads", "Mean goodput", "Bare", "Goodput of at least", "Below bare")
     header += (f"Refusals within {LATEST_REFUSAL} deadlines",)

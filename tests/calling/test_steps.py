@@ -1,5 +1,7 @@
 """What the engine tells its driver and its target, with each step taken by hand."""
 
+from unittest import mock
+
 import pytest
 
 from hedgerow import Breaker, Budget, Hedge, Policy, RateLimit, Retry
@@ -13,6 +15,7 @@ from tests.support.engines import World, engine_of, route_of
 pytestmark = pytest.mark.usefixtures("first_replica_first")
 
 DOWN = Outcome("status", 503)
+NO_CONNECTION = Outcome("lost", unsent=True)
 HEDGED = Policy(hedge=Hedge(delay=1))
 
 
@@ -506,3 +509,152 @@ def test_under_a_service_config_backoff_starts_again_after_a_pushback(monkeypatc
     engine.report(engine.advance(2).attempt, told_to_wait(1), 2)
     engine.report(engine.advance(4).attempt, DOWN, 4)
     assert engine.wake_at - 4 == pytest.approx(backoff) and backoff > 0
+
+
+@pytest.mark.parametrize("failure", [DOWN, NO_CONNECTION], ids=["a retry", "a move"])
+def test_every_repeat_keeps_to_a_stated_rate(failure):
+    engine, first = started(Policy(rate_limit=RateLimit(rate=1)), replicas=2)
+    assert engine.waits.in_line == {}  # its first turn came at once
+    engine.report(first, failure, 0.1)
+    assert engine.advance(0.1) == Wait(1, skippable=True)
+
+
+def test_the_time_in_line_is_the_sum_of_its_stays():
+    engine, first = started(Policy())
+    engine.report(first, told_to_wait(1, 429), 1)
+    engine.report(engine.advance(2).attempt, told_to_wait(3, 429), 3)
+    assert isinstance(engine.advance(6), Send) and engine.waits.in_line == {"rate_limit": 4}
+
+
+def test_only_the_head_of_a_line_keeps_time_and_each_call_names_its_loop():
+    first, _ = started(Policy(rate_limit=RateLimit(rate=1)))
+    head, behind = engine_of(first.route), engine_of(first.route)
+    assert head.advance(0).skippable and behind.advance(0) == Wait(NEVER, skippable=False)
+    on_a_loop = engine_of(first.route, loop=(loop := mock.Mock(is_closed=bool)))
+    on_a_loop.advance(0)
+    (line,) = first.route.target.lines.open.values()
+    assert {ticket.loop for ticket in line.tickets} == {None, loop}
+
+
+def test_a_success_in_its_turn_counts_as_one_admission():
+    engine, first = started(Policy())
+    engine.report(first, told_to_wait(1, 429), 0)
+    engine.report(engine.advance(1).attempt, OK, 1.01)
+    (line,) = engine.route.target.lines.open.values()
+    line.pace.settle(1.5)
+    assert line.pace._admissions == 1
+
+
+def test_each_rejection_beside_other_waiting_calls_excuses_one_attempt():
+    (engine, attempt), (other, its_attempt) = (started(Policy(retry=Retry(attempts=2))) for _ in range(2))
+    engine.route.target.lines.served_at = 0
+    other.report(its_attempt, told_to_wait(50, 429), 1)
+    engine.report(attempt, told_to_wait(1, 429), 1)
+    engine.report(engine.advance(3).attempt, told_to_wait(1, 429), 3)
+    other.cancel(3)
+    engine.report(third := engine.advance(5).attempt, told_to_wait(1, 429), 5)
+    assert engine.advance(5) == Finish("attempts", third)
+
+
+@pytest.mark.parametrize(("now", "unhedged"), [(3, "rate_limit"), (13, None)])
+def test_hedges_return_once_pacing_has_stopped(now, unhedged):
+    engine, first = started(Policy(hedge=Hedge(delay=1), rate_limit=RateLimit()))
+    engine.report(first, told_to_wait(1, 429), 0.5)
+    engine.cancel(1)
+    later = engine_of(engine.route)
+    later.advance(now)
+    later.advance(now + 1)
+    assert (later.unhedged, len(later.running)) == (unhedged, 1 if unhedged else 2)
+
+
+def test_joining_the_line_of_an_outage_does_not_slow_it():
+    engine, first = started(Policy(retry=Retry(attempts=None), budget=Budget(reserve=0)), 100)
+    engine.report(first, DOWN, 1)
+    (line,) = engine.route.target.lines.open.values()
+    assert line.pace._streak == 0
+
+
+@pytest.mark.parametrize("ending", ["ok", "cancelled", "local", "lost", "timeout"])
+def test_a_body_counts_against_its_replica_only_if_the_server_broke_it(ending):
+    engine, first = started(Policy(), replicas=2)
+    engine.report(first, OK, 1, streaming=True)
+    engine.body_ended(Outcome(ending))
+    assert (first.replica._failures > 0) == (ending in ("lost", "timeout")) and first.replica.latency > 0
+
+
+def test_the_body_of_a_failed_answer_does_not_count_a_second_time():
+    engine, first = started(Policy(retry=None), replicas=2)
+    engine.report(first, DOWN, 1, streaming=True)
+    first.replica.in_flight += 1  # another call's
+    engine.body_ended(OK)
+    assert first.replica.in_flight == 1
+
+
+def test_a_first_attempt_goes_even_if_every_replica_has_said_wait():
+    route = route_of(Policy(), replicas=2)
+    for replica in route.replicas():
+        replica.held_until = 8
+    assert isinstance(engine_of(route).advance(0), Send)
+
+
+def test_under_a_service_config_one_replicas_pushback_holds_the_call():
+    engine, first = started(A6Policy(retry=A6Retry()), replicas=2)
+    engine.report(first, told_to_wait(2), 1)
+    assert engine.advance(1) == Wait(3, skippable=True)
+
+
+def test_a_call_does_not_move_to_a_replica_whose_breaker_is_open():
+    policy = Policy(retry=None, breaker=Breaker(consecutive=1))
+    opener, failed = started(policy, replicas=2)
+    opener.report(failed, DOWN, 0)
+    engine, first = started(policy, replicas=2)
+    engine.report(first, NO_CONNECTION, 1)
+    assert first.replica is not failed.replica and engine.reason == "not_retryable"
+    assert engine.hint_left(1) is None  # with every breaker open, no replica's hint is left to wait for
+
+
+class Channels(Replicas):
+    """Two, of which those in `ready` are connected."""
+
+    def __init__(self, *ready):
+        super().__init__(["a", "b"])
+        self.ready = set(ready)
+
+    def is_ready(self, address):
+        return address in self.ready
+
+
+def test_a_move_that_leads_back_to_the_same_replica_is_the_last():
+    engine, first = started(Policy(retry=None), replicas=Channels("a"))
+    engine.report(first, NO_CONNECTION, 1)
+    engine.report(second := engine.advance(1).attempt, NO_CONNECTION, 2)
+    assert second.replica is first.replica and engine.reason == "not_retryable"
+
+
+@pytest.mark.parametrize(("connects_at", "probed"), [("its attempt", False), ("later", True)])
+def test_a_channel_that_turns_ready_is_probed_unless_the_failed_attempt_connected_it(connects_at, probed):
+    channels = Channels()
+    engine, first = started(Policy(retry=None, breaker=Breaker(consecutive=1)), replicas=channels)
+    if connects_at == "its attempt":
+        channels.ready.add(first.replica.address)
+    engine.report(first, DOWN, 1)
+    channels.ready.add(first.replica.address)
+    assert (engine_of(engine.route).advance(2).attempt.replica is first.replica) == probed
+
+
+def test_in_a_burst_a_retry_goes_on_the_credit_of_the_attempts_in_flight():
+    engine, first = started(Policy(budget=Budget(reserve=0)))
+    engine.route.target.lines.in_flight += 10
+    engine.report(first, DOWN, 0.01)
+    assert isinstance(engine.advance(0.02), Send)
+
+
+def test_a_hedge_goes_to_an_only_replica_and_not_before_its_delay_is_learned():
+    (fixed, first), (learning, _) = started(HEDGED), started(Policy(hedge=Hedge()))
+    assert fixed.advance(1).attempt.replica is first.replica
+    assert learning.advance(99) == Wait(NEVER, skippable=False)
+
+
+def test_a_learned_timeout_needs_no_budget():
+    route = learned(route_of(Policy(attempt_timeout="auto", budget=None)))
+    assert engine_of(route).advance(0).attempt.limit == pytest.approx(0.3)

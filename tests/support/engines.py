@@ -20,12 +20,20 @@ def route_of(policy, safety="read", replicas=1, *, protocol="function", target="
 
 
 def engine_of(
-    route, deadline=NEVER, inherited=0, *, wake=lambda: None, tenant=None, allowance=NEVER, in_handler=False
+    route,
+    deadline=NEVER,
+    inherited=0,
+    *,
+    wake=lambda: None,
+    tenant=None,
+    loop=None,
+    allowance=NEVER,
+    in_handler=False,
 ):
     caller = types.SimpleNamespace(
         waiter=types.SimpleNamespace(wake=wake),
         tenant=lambda: tenant,
-        loop=lambda: None,
+        loop=lambda: loop,
         limits=types.SimpleNamespace(wait_allowance=allowance, delays_a_request=in_handler),
         rate_limit=lambda: route.policy.rate_limit,
     )

@@ -266,3 +266,22 @@ def test_a_line_with_no_calls_and_no_ban_is_not_needed_when_room_is_short():
     line = line_of(0)
     reject(line.pace, wait=5)
     assert not line.is_needed(1, 0)
+
+
+def test_a_ban_takes_five_rejections_after_the_last_admission():
+    pace = pace_after(1)
+    reject(pace, 4, wait=30, now=2)
+    assert pace.banned_until(2) < 0
+    reject(pace, wait=30, now=2)
+    assert pace.banned_until(2) == 32
+
+
+def test_the_next_call_on_a_loop_is_woken_once_when_the_head_leaves():
+    line, loop = Line(LineKey("rate_limit", spacing=1)), mock.Mock(is_closed=bool)
+    first, head, behind = (Ticket(mock.Mock(), loop, 0, 60, 60) for _ in range(3))
+    for ticket in (first, head, behind):
+        line.join(ticket, 0)
+        line.poll(ticket, 0)
+    line.leave(head, 0.5)
+    line.succeeded(first.turn, 0.6)
+    assert behind.wake.call_count == 1 and line.poll(behind, 1) is None and behind.turn
