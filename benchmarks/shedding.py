@@ -1,9 +1,9 @@
-"""How `Shedding()` does on generated workloads, through the real middleware in virtual time.
+"""How `Shedding()` does on generated workloads, in virtual time.
 
 tests/serving/shedding/workloads.py draws each workload from its kind and seed, so the figures do not depend
 on the machine. The shedder was tuned on seeds below 2,000,000; keep tuning away from those run here.
-The bare server is a model of the same pool, whose reads also end at their deadline. `--model` puts the
-shedder in that model too, which is about ten times as quick.
+The server is a model of a pool, whose reads end at their deadline, with the shedder and without it.
+`--middleware` runs the shedder in the real middleware, which takes about ten times as long.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """The time that a handler's calls get, and when it is cancelled, on a clock that the test moves."""
 
+import asyncio
 import contextlib
 import contextvars
 import math
@@ -475,3 +476,24 @@ def test_a_late_read_earns_no_grace_for_clean_up(start):
     handler.now = 6
     handler.deadline.sent("read")
     assert handler.deadline.cancel_delay() == 0
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_handler_that_is_over_is_never_answered_for_and_gets_no_new_limit(start, interrupted):
+    deadline = start("read").deadline
+    deadline.end(interrupted=interrupted)
+    deadline.shorten(0)
+    assert deadline.cutoff() == NEVER and not deadline.expired()
+
+
+def test_a_request_that_ends_before_its_handler_starts_limits_nothing(monkeypatch):
+    handler = Handler(monkeypatch, "read")
+    handler.request.close()
+    assert handler.deadline.limit().hard == NEVER
+
+
+async def test_the_alarm_ends_its_block_at_the_cutoff(monkeypatch):
+    handler = Handler(monkeypatch, "read")
+    handler.now = 6
+    with pytest.raises(hedgerow.DeadlineExceeded), handler.deadline.alarm():
+        await asyncio.sleep(5)
