@@ -6,11 +6,13 @@ import importlib.metadata
 import logging
 import socket
 import ssl
+import threading
 
 import grpc
 import httpx
 import pytest
 import trustme
+from opentelemetry.metrics import NoOpMeterProvider
 
 import hedgerow
 import hedgerow_grpc.aio
@@ -293,3 +295,18 @@ def test_replicas_leave_room_under_the_sdks_own_limit_for_a_new_failure(meters):
         client.get("http://pod-0.test/429")
     found = meters.by("hedgerow.attempt.duration", "hedgerow.target", "error.type")
     assert found == {("stock", None): 2050, ("stock", "429"): 1}
+
+
+def test_an_export_goes_on_while_a_providers_instruments_are_made(meters):
+    """An export holds a lock of the SDK while it reads the gauges, and a new instrument waits for it."""
+    metrics_of(meters.provider).replays.add(1)
+    export = threading.Thread(target=meters.metrics)
+
+    class WaitsForTheExport(NoOpMeterProvider):
+        def get_meter(self, *scope):
+            export.start()
+            export.join(10)
+            assert not export.is_alive()
+            return super().get_meter(*scope)
+
+    metrics_of(WaitsForTheExport())

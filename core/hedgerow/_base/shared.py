@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
 # Entries kept for clients that no longer exist, so that a client built for each request finds them again.
@@ -40,7 +40,7 @@ def shared(kind: Callable[..., State], *arguments: Hashable, scope: Hashable = N
         return state
 
 
-def kept(table: MutableMapping[Key, Value], key: Key, make: Callable[[], Value], limit: int) -> Value:
+def kept(table: dict[Key, Value], key: Key, make: Callable[[], Value], limit: int) -> Value:
     """The entry of `key`, made if it is missing. Past `limit` entries the least recently asked for goes."""
     with _lock:
         value = table[key] = table.pop(key) if key in table else make()

@@ -1,5 +1,6 @@
 """The metric instruments of one provider."""
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,13 +8,11 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation
 
-from hedgerow._base.shared import kept
 from hedgerow._telemetry.gauges import Gauges
 from hedgerow._telemetry.labels import LABEL_SETS, REPLICA_SERIES, REPLICA_SETS, Bounded, LabelTable, Pairs
 
 # The instrumentation scope: its name and version.
 SCOPE = ("hedgerow", "0.3.0")
-_KEPT_PROVIDERS = 1024
 
 # The semantic conventions advise the first. Ours are wider, since calls can wait and replicas can be near.
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
@@ -70,8 +69,12 @@ class Metrics:
 
 
 _of_provider: weakref.WeakKeyDictionary[MeterProvider, Metrics] = weakref.WeakKeyDictionary()
+_creating = threading.Lock()
 
 
 def metrics_of(provider: MeterProvider) -> Metrics:
     """A provider takes each observed instrument once, and its label tables must outlive any one client."""
-    return kept(_of_provider, provider, lambda: Metrics(provider), _KEPT_PROVIDERS)
+    if provider not in _of_provider:
+        with _creating:
+            _of_provider[provider] = _of_provider.get(provider) or Metrics(provider)
+    return _of_provider[provider]
