@@ -203,10 +203,9 @@ def grpc_calls(address, asynchronous):
 
     meter = meters.get_meter("benchmark")
     recordings = [(meter.create_histogram(name).record, labels) for name, labels in DURATIONS.items()]
-    recordings.append((meter.create_counter("attempts").add, ATTEMPT))
 
     def recorded():
-        """The SDK's share of metrics: the four recordings of a call, with labels that are ready."""
+        """The SDK's share of metrics: the three recordings of a call, with labels that are ready."""
         for record, labels in recordings:
             record(0.001, labels)
         return bare()

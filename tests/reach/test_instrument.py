@@ -347,9 +347,13 @@ def test_an_export_gets_no_span_and_no_deadline(http, spans, monkeypatch, own_se
 
 
 def test_a_client_that_cannot_be_intercepted_works_as_before_with_one_warning(http, caplog):
-    class Sealed(httpx.Client):
-        def __init_subclass__(cls):
-            raise TypeError("no subclasses")
+    class Final(type):
+        def __init__(cls, name, bases, members):
+            if any(isinstance(base, Final) for base in bases):
+                raise TypeError("no subclasses")
+
+    class Sealed(httpx.Client, metaclass=Final):
+        pass
 
     hedgerow.instrument()
     clients = [Sealed(verify=False), Sealed(verify=False)]

@@ -1,6 +1,7 @@
 """The metrics of calls. Each is recorded in the context of its span, which an exemplar then names."""
 
 import functools
+from collections import defaultdict
 from typing import Any
 
 from hedgerow._base import clock
@@ -36,7 +37,7 @@ class RouteMetrics:
         if self._protocol == "grpc":
             operation["rpc.method"] = route.name
         self._operation, self._labels = tuple(operation.items()), metrics.target_labels(operation)
-        self._counts = metrics.attempt_counts[tuple(self._labels.items())]
+        self._counts = metrics.attempt_counts.setdefault(tuple(self._labels.items()), defaultdict(int))
         self._server_labels: Labels | None = None
         metrics.gauges.targets.add(self._labels["hedgerow.target"])
         if route.operation.replicas is not None:

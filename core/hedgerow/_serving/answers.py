@@ -1,11 +1,10 @@
 """What a failed request is answered with, and which hints go with an answer."""
 
-import random
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from hedgerow._base import wire
+from hedgerow._base import chance, wire
 from hedgerow._base.errors import DeadlineExceeded
 from hedgerow._base.outcome import CALLERS_FAULT, RATE_LIMITED, Status, Trouble, give_up_behind, marked
 from hedgerow._serving.deadlines import RequestDeadline
@@ -70,7 +69,7 @@ class Answers:
         self._repeatable = repeatable
 
     def overloaded(self) -> ErrorAnswer:
-        self.refused, wait = True, random.uniform(0.1, 0.3)
+        self.refused, wait = True, 0.1 + 0.2 * chance.draw()
         headers = [*wire.advice(self._protocol, wait, False), (wire.UNPROCESSED, "true")]
         return OVERLOADED.answer(self._protocol, self.own_headers(None, headers))
 

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -48,7 +47,7 @@ class Metrics:
         self.fallbacks = counter("hedgerow.fallbacks", "{call}", "Calls that a fallback answered")
 
         # Each recording costs about 20 µs, so attempts are counted here and read at each export.
-        self.attempt_counts: dict[Pairs, dict[tuple[str, str], int]] = defaultdict(lambda: defaultdict(int))
+        self.attempt_counts: dict[Pairs, dict[tuple[str, str], int]] = {}
         meter.create_observable_counter(
             "hedgerow.attempts", [self._count_attempts], "{attempt}", "Attempts, by kind and outcome"
         )

@@ -9,7 +9,7 @@ import string
 import pytest
 
 from hedgerow import Shedding
-from hedgerow._serving.request import Server
+from hedgerow._serving.request import Request, Server
 from hedgerow._serving.shedding.limiter import Limiter
 from hedgerow._serving.shedding.paths import KEPT_PATHS
 from tests.serving.shedding.simulated import (
@@ -341,3 +341,10 @@ def test_a_forked_child_inherits_no_place_and_no_lock():
             os._exit(0 if not limiter.lock.locked() and limiter.admit(0, "/", repeat=False) else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert permit and limiter.admit(0, "/", repeat=False) is None
+
+
+def test_a_refusal_leaves_a_programs_seeded_random_numbers_alone():
+    server, before = Server("http", shedding=Shedding(max_concurrent=1)), random.getstate()
+    with Request(server, {}), Request(server, {}) as second:
+        assert second.refusal.status == 503
+    assert random.getstate() == before
