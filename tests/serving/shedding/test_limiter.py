@@ -311,6 +311,21 @@ def test_a_soft_deadline_that_runs_out_in_the_queue_counts_as_not_stated():
     assert permit.start(0.002, 0.001)
 
 
+@pytest.mark.parametrize("late_by", [-0.01, 0.01])
+def test_a_call_that_starts_late_does_not_end_the_refusals_before_the_pool(late_by):
+    limiter = Limiter(Shedding())
+
+    def admit(now):  # gRPC shows a call's deadline only once it has a thread
+        return limiter.admit(now, "shop.Stock/Get", repeat=False, pooled=True)
+
+    queued = [admit(0) for _ in range(100)]
+    assert queued[0].start(0.1, 0.5) and queued[1].start(0.2, 0.5)
+    limiter.waiting.note_miss(0.49, 0.49)
+    queued[2].start(0.5 + late_by, 0.5)
+    admit(0.6)  # the first after a lull always goes in, to see whether the pool is free
+    assert admit(0.61) is None
+
+
 def test_a_pool_that_dropped_its_whole_queue_is_tried_again():
     limiter = Limiter(Shedding())
 

@@ -50,6 +50,7 @@ class Permit:
         if self._route is None:
             return limiter.waiting.admits(now, waited, 0, allowed, repeat=repeat)
         path, limit = limiter.paths.find(self._route, now, allowed)
+        path.allowed.note(now, limiter.latest_allowed)  # what its caller allowed, even if it is late
         if not limiter.waiting.admits(now, waited, limit.recent.latency, allowed, repeat=repeat):
             return False
         if not (path.is_unaffected(limit) or limit.admits(now, allowed, repeat=repeat)):

@@ -41,7 +41,6 @@ class Paths:
         route = _SEGMENT_WITH_DIGIT.sub("/*", route) if " " in route else route
         parts = route.rstrip("/").split("/", _DEEPEST)[:_DEEPEST]
         path = sharer = self.by_hash(hash("/".join(parts)))
-        path.allowed.note(now, allowed)
         # The root is shared only by paths of one segment, so `/a/x` never meets `/b/x`.
         for depth in range(len(parts) - 1, 1 if len(parts) > 2 else 0, -1):
             sharer.arrivals = sharer.arrivals * math.exp(min(sharer.arrived_at - now, 0) / allowed) + 1
