@@ -30,7 +30,7 @@ from tests.http.asgi_apps import (
     protected,
     running,
 )
-from tests.support import Stopwatch, eventually, free_port, wait_for_port
+from tests.support import Stopwatch, eventually, free_port, needs, wait_for_port
 from tests.support.witness import DOWN, HANG, Step
 
 LIMIT = 0.25
@@ -324,6 +324,7 @@ async def test_a_proxied_event_stream_outlives_the_deadline(serve, below, witnes
         assert (await client.get("/")).text == "xxxxxx"
 
 
+@needs("django", "5.0", "it does not hear that a client has left")
 async def test_an_endless_stream_stops_when_its_client_leaves(serve):
     sleeper = Sleeper()
 

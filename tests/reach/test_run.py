@@ -15,7 +15,7 @@ import requests
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tests.support import program
+from tests.support import needs, program
 from tests.support.witness import DOWN, HANG, OK, HttpWitness
 
 ROOT = Path(__file__).parents[2]
@@ -72,7 +72,10 @@ def assert_one_span_for_each(arrivals, spans):
     assert all(30 < arrival.timeout <= 40 for arrival in arrivals)
 
 
-@pytest.mark.parametrize("hedgerow_first", [True, False])
+REACHES_CHILDREN = needs("opentelemetry-instrumentation", "0.63b0", "only the first Python is instrumented")
+
+
+@pytest.mark.parametrize("hedgerow_first", [True, pytest.param(False, marks=REACHES_CHILDREN)])
 def test_an_unchanged_program_gets_deadlines_retries_and_spans(
     flaky, http, rpc, policy, exported, hedgerow_first
 ):

@@ -1,12 +1,14 @@
 """Helpers that all tests share."""
 
 import asyncio
+import importlib.metadata
 import os
 import shutil
 import socket
 import time
 
 import pytest
+from packaging.version import Version
 
 
 def free_port():
@@ -50,3 +52,9 @@ class Stopwatch:
     @property
     def seconds(self):
         return time.monotonic() - self._started
+
+
+def needs(package, version, reason):
+    """Skips a test under an older version of a library, as in `make test-lowest`."""
+    older = Version(importlib.metadata.version(package)) < Version(version)
+    return pytest.mark.skipif(older, reason=f"before {package} {version}, {reason}")

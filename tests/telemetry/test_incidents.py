@@ -15,7 +15,7 @@ import pytest
 from examples.rig.chain import HEDGEROW, running_chain
 from examples.rig.faults import Faults
 from examples.rig.processes import ROOT
-from tests.support import free_port, program, wait_for_port
+from tests.support import free_port, needs, program, wait_for_port
 
 RULES = ROOT / "monitoring" / "alerts.yml"
 DASHBOARD = json.loads((ROOT / "monitoring" / "dashboard.json").read_text())
@@ -107,6 +107,7 @@ def test_the_shipped_rules_are_valid():
 
 
 @pytest.mark.timeout(240)
+@needs("opentelemetry-exporter-prometheus", "0.52b1", "series get one another's label names")
 async def test_each_incident_fires_its_alert_and_a_query_names_the_culprit(tmp_path, monkeypatch):
     """One test, since the dashboard needs the data of them all."""
     monkeypatch.delenv("OTEL_EXPORTER_OTLP_ENDPOINT", raising=False)
