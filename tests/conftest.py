@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import pytest_timeout
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
 import hedgerow.testing
@@ -22,6 +23,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_exception_interact(node):
+    """A failure stops pytest-timeout's timer, and a fixture that then hung would hold the run for ever."""
+    if isinstance(node, pytest.Item):
+        settings = pytest_timeout.get_env_settings(node.config)
+        node.config.hook.pytest_timeout_set_timer(item=node, settings=settings)
 
 
 @pytest.fixture(autouse=True, scope="session")
