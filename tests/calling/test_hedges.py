@@ -120,6 +120,7 @@ async def test_first_attempts_are_spread(connect, witness, new_witness):
     for replica in replicas:
         replica.script(then=Step(delay=0.3))
     client = connect(to=[replica.address for replica in replicas])
+    await client.read()  # a burst on new channels would all go to the one that connects first
     await asyncio.gather(*(client.read() for _ in range(24)))
     assert all(replica.count >= 2 for replica in replicas)
 
