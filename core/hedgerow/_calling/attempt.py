@@ -36,8 +36,7 @@ class LiveAttempt:
         self.cancellers: tuple[Callable[[], object], ...] = ()
 
     def time_left(self) -> float:
-        if self.call.limits.may_move:
-            self.call.refresh()
+        self.call.refresh()
         ends = self.call.limits.body_deadline if self.state.responded_at else self.state.expires
         return ends - clock.now()
 

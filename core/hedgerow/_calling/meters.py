@@ -90,7 +90,7 @@ class RouteMetrics:
             metrics.give_ups.add(1, ending, within)
         if fell_back:
             metrics.fallbacks.add(1, own, within)
-        if engine.unhedged is not None and (skipped := endings.skipped_hedge(call)):
+        if skipped := endings.skipped_hedge(call):
             metrics.hedges_skipped.add(1, own | {"hedgerow.hedge.skip_reason": skipped}, within)
         for cause, waited in engine.waits.in_line.items() if engine.waits else ():
             metrics.line_wait.record(waited, own | {"hedgerow.line.cause": cause}, within)

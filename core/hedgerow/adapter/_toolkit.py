@@ -13,7 +13,7 @@ from hedgerow._calling.client import ClientOptions
 from hedgerow._calling.sender import DEFAULT_TIMEOUT
 from hedgerow._calling.thread_driver import send_in_thread
 from hedgerow._runtime import timers
-from hedgerow._runtime.alarm import Alarm
+from hedgerow._runtime.alarm import within
 from hedgerow._runtime.steps import finish
 from hedgerow._runtime.timers import Timer, from_finalizer
 from hedgerow._runtime.workers import in_thread

@@ -85,9 +85,10 @@ class ClientInterceptor(
         start = send if operation.response_streaming else types.SimpleNamespace(future=send)
         arguments: Any = (getattr(details, name, None) for name in _Fields._fields[1:])
         sender = UnarySender if shape == "unary_unary" else BlockingStreamSender
+        request = snapshot(request) if sender is UnarySender else request  # a stream's sender takes its own
         endpoint = Endpoint(self._client, operation, lambda attempt: start, set())
         # A request that is only rewindable is retried, and never hedged.
-        call = sender(endpoint, snapshot(request), *arguments).call("rewindable")
+        call = sender(endpoint, request, *arguments).call("rewindable")
         return (ResponseStream if operation.response_streaming else Rpc)(call)
 
     intercept_unary_unary: Any = functools.partialmethod(_start, shape="unary_unary")

@@ -6,7 +6,7 @@ from typing import Any
 
 from hedgerow import DeadlineExceeded
 from hedgerow.adapter import now
-from hedgerow.adapter._toolkit import Alarm
+from hedgerow.adapter._toolkit import within
 from hedgerow_http._client.progress import current_progress
 from hedgerow_http._client.sender import READ_AHEAD_BYTES, READ_AHEAD_SECONDS, HttpSender, StreamedBody
 from hedgerow_http._httpx.internals.pool import HttpcoreProgress, repair, repair_async
@@ -104,8 +104,7 @@ class AsyncBody(Body):
         attempt = self._progress.attempt
         try:
             while attempt.time_left() > 0:
-                with Alarm(lambda: now() + attempt.time_left()):
-                    chunk = await self.guard(anext(self._chunks, None))
+                chunk = await within(attempt.time_left, _awaited(self.guard(anext(self._chunks, None))))
                 if chunk is None:
                     return
                 yield chunk
@@ -128,3 +127,7 @@ class AsyncBody(Body):
             raise
         finally:
             self.settle()
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable

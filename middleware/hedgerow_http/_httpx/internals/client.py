@@ -1,5 +1,6 @@
 """httpx has no public way to stand before all of a client's transports, or to see what a body reads from."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -39,6 +40,7 @@ def stand_before_transports(library: ModuleType, client: object, stand_in: Calla
         holder[key] = stand_in(lambda url, transport=holder[key]: transport)
 
 
+@functools.cache
 def default_limit(library: ModuleType) -> object:
     """httpx hands on this very float, so `is` tells its default of 5 s from a 5 that the user chose."""
     default = inspect.signature(library.Client).parameters.get("timeout")
